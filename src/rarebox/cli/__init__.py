@@ -1,0 +1,22 @@
+"""The command line: it parses, calls and prints."""
+
+import sys
+
+from cyclopts import App
+
+from rarebox.cli.terminal import reporting, say
+from rarebox.errors import RareboxError
+
+
+def build_app() -> App:
+    app = App(name="rarebox", help="One object detector for classes with thousands of boxes and classes with five.")
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with reporting():
+            build_app()(arguments)
+    except RareboxError as error:
+        say(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""One function for each command. They neither print nor exit."""

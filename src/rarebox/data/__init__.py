@@ -1,0 +1,1 @@
+"""Labelled images: records, readers, repairs and splits. Nothing here imports torch."""

@@ -1,0 +1,62 @@
+"""Labelled images as the rest of the package sees them. B: boxes of one image."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+NOVEL_MAX_BOXES = 30
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sample:
+    """One image and its boxes, in float xyxy pixels on the upright image."""
+
+    path: Path
+    name: str  # relative to its source, with forward slashes
+    size_wh: tuple[int, int]
+    boxes: NDArray[np.float64]  # (B, 4)
+    labels: tuple[str, ...]  # (B,) class names
+    crowd: NDArray[np.bool_]  # (B,)
+    difficult: NDArray[np.bool_]  # (B,)
+    # The classes that this image's sources label. Objects of any other class may be in it, unmarked.
+    labelled: frozenset[str]
+    id: int | str | None = None  # the source file's own, where it has one
+    digest: str | None = None  # of the file's bytes, where the image was opened
+    areas: NDArray[np.float64] | None = None  # (B,) as a COCO file declares them
+    absent: frozenset[str] | None = None  # LVIS: classes verified not to be there
+    not_exhaustive: frozenset[str] = frozenset()  # LVIS: classes of which only some objects are marked
+
+    @property
+    def ignored(self) -> NDArray[np.bool_]:
+        """(B,) boxes that training takes as neither object nor background."""
+        return self.crowd | self.difficult
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """A repair or an oddity found while reading."""
+
+    kind: str
+    file: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Any number of sources, merged by class name."""
+
+    samples: list[Sample]
+    classes: tuple[str, ...]
+    problems: list[Problem] = field(default_factory=list)
+    category_ids: dict[str, int | str] = field(default_factory=dict)  # the source's own, where it has them
+    frequencies: dict[str, str] = field(default_factory=dict)  # LVIS: "r", "c" or "f" by class
+
+    def box_counts(self) -> dict[str, int]:
+        """Return how many boxes of each class training can learn from."""
+        counts = Counter(
+            label for s in self.samples for label, ignored in zip(s.labels, s.ignored, strict=True) if not ignored
+        )
+        return {name: counts[name] for name in self.classes}

@@ -1,0 +1,1 @@
+"""DiGeo's mathematics, as pure functions."""

@@ -1,0 +1,1 @@
+"""The detector's parts and its folder on disk."""
