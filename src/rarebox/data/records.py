@@ -42,6 +42,8 @@ class Problem:
     kind: str
     file: str
     message: str
+    lost: tuple[str, ...] = ()  # the class of each box that was left out
+    fatal: bool = False  # whether it stops training and evaluation
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,83 @@
+"""CVAT XML 1.1, for images and for video frames."""
+
+import math
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from rarebox.data.documents import as_flag, as_name, as_number, as_size
+from rarebox.data.formats.shapes import Shape, add_shapes, extent, turned_ellipse, turned_rectangle
+from rarebox.data.readings import Draft, Reading
+from rarebox.errors import RareboxError
+
+CORNERS = ("xtl", "ytl", "xbr", "ybr")
+OPEN_SHAPES = ("polyline", "points", "skeleton", "cuboid")
+
+
+def recognises(root: Element) -> bool:
+    return root.tag == "annotations" and any(child.tag in ("image", "track", "meta") for child in root)
+
+
+def subsets(root: Element) -> set[str]:
+    return {element.get("subset", "") for element in root if element.tag in ("image", "track")}
+
+
+def read(path: Path, root: Element, chosen_subsets: Collection[str] | None = None) -> Reading:
+    draft = Draft("cvat", path)
+    for image in [*root.findall("image"), *_frames(path, root)]:
+        name, subset = image.get("name"), image.get("subset", "")
+        if chosen_subsets is not None and subset not in chosen_subsets:
+            continue
+        if not name:
+            raise RareboxError(f"{path}: an <image> has no `name`. Give it its file's name.")
+        where = f"{path}: {name}"
+        size = as_size(image.get("width"), image.get("height"), where)
+        draft.add_image(path, [f"{subset}/{name}" if subset else "", name], size)
+        add_shapes(draft, _shapes(draft, image, where))
+    return draft.finish()
+
+
+def _frames(path: Path, root: Element) -> list[Element]:
+    """Regroup the shapes of tracks by frame, under the names that CVAT gives exported frames."""
+    size = {side: root.findtext(f"meta//original_size/{side}") or "" for side in ("width", "height")}
+    frames: dict[tuple[str, int], Element] = {}
+    for track in root.findall("track"):
+        subset = track.get("subset", "")
+        for shape in track:
+            if not as_flag(shape.get("outside")):
+                number = int(as_number(shape.get("frame"), path, "a track's `frame`"))
+                frame = Element("image", size, name=f"frame_{number:06d}", subset=subset)
+                shape.set("label", track.get("label", ""))
+                frames.setdefault((subset, number), frame).append(shape)
+    return [frames[key] for key in sorted(frames)]
+
+
+def _shapes(draft: Draft, image: Element, where: str) -> Iterator[Shape]:
+    for element in image:
+        if element.tag in OPEN_SHAPES:
+            draft.skip_shape(as_name(element.get("label"), where), element.tag)
+        elif element.tag != "tag":
+            flags = {flag.get("name"): as_flag(flag.text) for flag in element.findall("attribute")}
+            group = element.get("group_id") if element.tag != "box" and element.get("group_id") != "0" else None
+            name, xyxy = as_name(element.get("label"), where), _box(element, where)
+            yield Shape(name, xyxy, flags.get("iscrowd", False), flags.get("difficult", False), group)
+
+
+def _box(element: Element, where: str) -> tuple[float, ...]:
+    def numbers(*keys: str) -> list[float]:
+        return [as_number(element.get(key), where, f"`{key}` of a <{element.tag}>") for key in keys]
+
+    angle = math.radians(as_number(element.get("rotation") or 0, where, "`rotation`"))
+    if element.tag == "box":
+        x0, y0, x1, y1 = numbers(*CORNERS)
+        return turned_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, angle) if angle else (x0, y0, x1, y1)
+    if element.tag == "ellipse":
+        x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
+        return turned_ellipse(x, y, rx, ry, angle)
+    if element.tag == "mask":
+        left, top, width, height = numbers("left", "top", "width", "height")
+        return left, top, left + width, top + height
+    points = [point.split(",") for point in element.get("points", "").split(";")]
+    if element.tag != "polygon" or any(len(point) != 2 for point in points):
+        raise RareboxError(f"{where}: a <{element.tag}> is not a box, ellipse, mask or polygon of `x,y;x,y;...`.")
+    return extent([as_number(value, where, "a polygon's coordinate") for point in points for value in point])

@@ -1,0 +1,48 @@
+"""The upright box around a shape."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rarebox.data.readings import Draft
+
+Xyxy = tuple[float, float, float, float]
+
+
+def extent(coordinates: Sequence[float]) -> Xyxy:
+    """Return the box around the points x, y, x, y, ..."""
+    xs, ys = coordinates[::2], coordinates[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def around(x: float, y: float, half_width: float, half_height: float) -> Xyxy:
+    return x - half_width, y - half_height, x + half_width, y + half_height
+
+
+def turned_rectangle(x: float, y: float, width: float, height: float, radians: float) -> Xyxy:
+    cos, sin, width, height = abs(math.cos(radians)), abs(math.sin(radians)), abs(width), abs(height)
+    return around(x, y, (width * cos + height * sin) / 2, (width * sin + height * cos) / 2)
+
+
+def turned_ellipse(x: float, y: float, rx: float, ry: float, radians: float) -> Xyxy:
+    cos, sin = math.cos(radians), math.sin(radians)
+    return around(x, y, math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos))
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    name: str
+    xyxy: Sequence[float]
+    crowd: bool
+    difficult: bool
+    group: str | None  # outlines of one class in one group are the visible pieces of one object
+
+
+def add_shapes(draft: Draft, shapes: Iterable[Shape]) -> None:
+    """Add one box for each object to the draft's latest image."""
+    objects: dict[object, list[Shape]] = {}
+    for index, shape in enumerate(shapes):
+        objects.setdefault(index if shape.group is None else (shape.name, shape.group), []).append(shape)
+    for first, *others in objects.values():
+        xyxy = extent([value for piece in (first, *others) for value in piece.xyxy]) if others else first.xyxy
+        draft.add_box(first.name, xyxy, first.crowd, first.difficult)

@@ -1,0 +1,43 @@
+"""Pascal VOC XML. Coordinates are taken as written, as labelImg, CVAT and Roboflow's converters take them."""
+
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from rarebox.data.documents import as_flag, as_name, as_number, as_size
+from rarebox.data.formats.shapes import Xyxy, extent, turned_rectangle
+from rarebox.data.readings import Draft
+from rarebox.errors import RareboxError
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def recognises(root: Element) -> bool:
+    return root.tag.lower() == "annotation"
+
+
+def read_into(draft: Draft, path: Path, root: Element) -> None:
+    size = as_size(root.findtext("size/width"), root.findtext("size/height"), path)
+    draft.add_image(path, [(root.findtext("filename") or "").strip(), path.stem], size)
+    objects = list(root.iter("object"))
+    if not objects and next(root.iter("bndbox"), None) is not None:
+        raise RareboxError(f"{path}: has a <bndbox> that is in no <object>, which is not Pascal VOC.")
+    for number, element in enumerate(objects, 1):
+        where = f"{path}: object {number}"
+        name = as_name(element.findtext("name"), where).strip()
+        crowd, difficult = (as_flag(element.findtext(tag)) for tag in ("iscrowd", "difficult"))
+        for xyxy in _boxes(element, where):
+            draft.add_box(name, xyxy, crowd, difficult)
+
+
+def _boxes(element: Element, where: str) -> list[Xyxy]:
+    def numbers(parent: Element, tags: tuple[str, ...]) -> list[float]:
+        return [as_number(parent.findtext(tag), where, f"<{tag}>") for tag in tags]
+
+    # Only direct children count, since a <part> has a <bndbox> of its own.
+    if boxes := [numbers(box, CORNERS) for box in element.findall("bndbox")]:
+        return [(x0, y0, x1, y1) for x0, y0, x1, y1 in boxes]
+    if (turned := element.find("robndbox")) is not None:
+        return [turned_rectangle(*numbers(turned, ("cx", "cy", "w", "h", "angle")))]
+    if points := element.findall("polygon/pt"):
+        return [extent([value for point in points for value in numbers(point, ("x", "y"))])]
+    raise RareboxError(f"{where} has no <bndbox>. Give it one, or remove it.")

@@ -1,0 +1,110 @@
+"""The files that name YOLO's classes and parts: data.yaml, classes.txt, obj.names and obj.data."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rarebox.data.documents import as_name, as_number, brief, read_bytes, read_lines, read_yaml
+from rarebox.data.limits import MAX_TEXT_BYTES
+from rarebox.data.parts import PART_WORDS
+from rarebox.data.tree import listing
+from rarebox.errors import RareboxError
+
+NAME_LISTS = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "names.txt")
+
+
+@dataclass(frozen=True)
+class YoloConfig:
+    file: Path
+    names: dict[int, str]
+    places: list[tuple[str, Path | None]] = field(default_factory=list)  # a part, and its folder or list if found
+    keypoint_values: int = 0
+
+
+def may_be_config(name: str) -> bool:
+    return name.lower() in NAME_LISTS or name.lower().endswith((".yaml", ".yml", ".names", ".data"))
+
+
+def read_config(path: Path) -> YoloConfig | None:
+    """Return what a file says, or None if it names no classes."""
+    suffix = path.suffix.lower()
+    if suffix in (".yaml", ".yml", ".data"):
+        if path.stat().st_size > MAX_TEXT_BYTES or b"names" not in read_bytes(path, MAX_TEXT_BYTES):
+            return None
+        return _from_settings(path, _darknet_settings(path) if suffix == ".data" else read_yaml(path))
+    names = _listed_names(path)
+    return YoloConfig(path, names) if names else None
+
+
+def config_in(folder: Path) -> YoloConfig | None:
+    """Return the fullest of a folder's configurations, which must agree on the names."""
+    paths = [folder / name for name in sorted(listing(str(folder)).files) if may_be_config(name)]
+    configs = [config for path in paths if path.is_file() and (config := read_config(path))]
+    for config in configs[1:]:
+        if config.names != configs[0].names:
+            raise RareboxError(
+                f"{folder}: {configs[0].file.name} and {config.file.name} number the classes differently. "
+                "Give the right one as the data, in place of the folder."
+            )
+    return max(configs, key=lambda config: len(config.places), default=None)
+
+
+def _listed_names(path: Path) -> dict[int, str]:
+    lines = read_lines(path)
+    while lines and not lines[-1]:
+        lines.pop()
+    if "" in lines:
+        raise RareboxError(f"{path}:{lines.index('') + 1}: a blank line leaves the class numbers in doubt. Remove it.")
+    return dict(enumerate(lines))
+
+
+def _darknet_settings(path: Path) -> dict[str, str]:
+    return {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in read_lines(path))}
+
+
+def _from_settings(path: Path, settings: Any) -> YoloConfig | None:
+    if not isinstance(settings, dict) or not (names := _names(path, settings.get("names"))):
+        return None
+    base = settings.get("path")
+    bases = [found] if isinstance(base, str) and base and (found := _resolve([path.parent], base)) else []
+    places = [
+        (PART_WORDS[key], _resolve([*bases, path.parent], place))
+        for key, value in settings.items()
+        if key in PART_WORDS
+        for place in (value if isinstance(value, list) else [value])
+        if isinstance(place, str) and place not in ("", "null", "~")
+    ]
+    shape = settings.get("kpt_shape")
+    sides = [int(as_number(side, path, "`kpt_shape`")) for side in shape] if isinstance(shape, list) else [0]
+    return YoloConfig(path, names, places, math.prod(sides))
+
+
+def _names(path: Path, names: Any) -> dict[int, str]:
+    if not names:
+        return {}
+    if isinstance(names, list):
+        return {index: as_name(name, path) for index, name in enumerate(names)}
+    if isinstance(names, dict):
+        return {int(as_number(key, path, "a key of `names`")): as_name(name, path) for key, name in names.items()}
+    if (file := _resolve([path.parent], names)) and file.is_file():
+        return _listed_names(file)
+    if path.suffix.lower() == ".data":  # its list may be beside it under another name
+        return {}
+    raise RareboxError(f"{path}: `names` is {brief(names)}, where a list such as [cat, dog] is expected.")
+
+
+def _resolve(bases: list[Path], written: str) -> Path | None:
+    """Find a path that may have been written on another computer, or from another folder."""
+    written = written.replace("\\", "/")
+    steps = [step for step in written.split("/") if step not in ("", ".", "..")]
+    tails = ["/".join(steps[start:]) for start in range(len(steps))]
+    # What is inside the folder goes first: Roboflow writes ../train/images for ./train/images.
+    order = [*tails[:-1], written, *tails[-1:]] if written.startswith("/") else [*tails[:1], written, *tails[1:]]
+    for candidate in (base / tail for tail in order for base in bases):
+        try:
+            if candidate.exists():
+                return candidate.parent.resolve() / candidate.name if candidate.name != ".." else candidate.resolve()
+        except (OSError, ValueError):
+            continue
+    return None
