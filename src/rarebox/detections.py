@@ -1,0 +1,120 @@
+"""What a model found in one image. D: detections."""
+
+import io
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from rarebox.data.images import open_image
+from rarebox.errors import RareboxError
+from rarebox.output.drawing import draw_detections
+
+if TYPE_CHECKING:
+    import supervision
+
+ROWS_SHOWN = 10
+NOTEBOOK_SIDE = 960
+
+
+class Detection(NamedTuple):
+    box: tuple[float, float, float, float]
+    score: float
+    label: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detections:
+    """The boxes found in one image, in float xyxy pixels on the upright image."""
+
+    boxes: NDArray[np.float64]  # (D, 4)
+    scores: NDArray[np.float64]  # (D,)
+    labels: tuple[str, ...]  # (D,) class names
+    classes: tuple[str, ...] = ()  # all that the model knows; by default, those among the labels
+    image: Path | str | Image.Image | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "boxes", np.asarray(self.boxes, dtype=np.float64).reshape(-1, 4))
+        object.__setattr__(self, "scores", np.asarray(self.scores, dtype=np.float64).reshape(-1))
+        object.__setattr__(self, "labels", tuple(self.labels))
+        object.__setattr__(self, "classes", tuple(self.classes or sorted(set(self.labels))))
+        if not len(self.boxes) == len(self.scores) == len(self.labels):
+            raise ValueError(f"{len(self.boxes)} boxes, {len(self.scores)} scores and {len(self.labels)} labels")
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return map(Detection, map(tuple, self.boxes.tolist()), self.scores.tolist(), self.labels)
+
+    def __getitem__(self, rows: int | slice | list[int] | NDArray[np.bool_ | np.integer]) -> "Detections":
+        """Return the detections that a slice, a mask or indices pick."""
+        kept = np.atleast_1d(np.arange(len(self))[rows])
+        labels = tuple(self.labels[row] for row in kept.tolist())
+        return replace(self, boxes=self.boxes[kept], scores=self.scores[kept], labels=labels)
+
+    def best(self, count: int | None = None) -> "Detections":
+        """Return the `count` highest-scoring detections, or all of them, best first."""
+        return self[np.argsort(-self.scores, kind="stable")[:count]]
+
+    def filter(
+        self, classes: str | Collection[str] | None = None, min_score: float | Mapping[str, float] | None = None
+    ) -> "Detections":
+        """Keep the named classes, from a score that is one number or one a class. A class with no number stays."""
+        kept = np.ones(len(self), dtype=bool)
+        if classes is not None:
+            wanted = {classes} if isinstance(classes, str) else set(classes)
+            if unknown := sorted(wanted.difference(self.classes)):
+                raise RareboxError(f"No class is named {unknown[0]!r}. The classes are: {', '.join(self.classes)}.")
+            kept &= np.array([label in wanted for label in self.labels], dtype=bool)
+        if isinstance(min_score, Mapping):
+            kept &= self.scores >= [min_score.get(label, -np.inf) for label in self.labels]
+        elif min_score is not None:
+            kept &= self.scores >= min_score
+        return self[kept]
+
+    def draw(self, image: Path | str | Image.Image | None = None) -> Image.Image:
+        """Return a copy of the image with the boxes on it. By default it is the image that they were found in."""
+        source = self.image if image is None else image
+        if source is None:
+            raise RareboxError("These detections have no image. Give `draw` one.")
+        return draw_detections(source if isinstance(source, Image.Image) else open_image(Path(source)), self)
+
+    def to_supervision(self) -> "supervision.Detections":
+        """Return a `supervision.Detections`, whose class ids are positions in `classes`."""
+        try:
+            import supervision
+        except ImportError as error:
+            raise RareboxError("`to_supervision` needs another package: pip install supervision") from error
+        ids = {name: number for number, name in enumerate(self.classes)}
+        return supervision.Detections(
+            xyxy=self.boxes.copy(),
+            confidence=self.scores.copy(),
+            class_id=np.array([ids[label] for label in self.labels], dtype=int),
+            data={"class_name": np.array(self.labels, dtype=str)},
+        )
+
+    def __repr__(self) -> str:
+        where = f" in {Path(self.image).name}" if isinstance(self.image, str | Path) else ""
+        counts = ", ".join(f"{count} {label}" for label, count in Counter(self.labels).most_common())
+        lines = [f"Detections{where}: {counts or 'none'}"]
+        shown = self.best(ROWS_SHOWN)
+        width = max(map(len, shown.labels), default=0)
+        for box, score, label in shown:
+            lines.append(f"  {label:<{width}}  {score:.2f}  [{', '.join(f'{value:.0f}' for value in box)}]")
+        if len(self) > ROWS_SHOWN:
+            lines.append(f"  and {len(self) - ROWS_SHOWN} more")
+        return "\n".join(lines)
+
+    def _repr_jpeg_(self) -> bytes | None:
+        if self.image is None:
+            return None
+        picture, encoded = self.draw(), io.BytesIO()
+        picture.thumbnail((NOTEBOOK_SIDE, NOTEBOOK_SIDE))
+        picture.save(encoded, "JPEG", quality=90)
+        return encoded.getvalue()

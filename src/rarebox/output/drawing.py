@@ -1,0 +1,95 @@
+"""Boxes and their captions on an image, in proportion to its size."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import Image, ImageDraw, ImageFont
+
+if TYPE_CHECKING:
+    from rarebox.detections import Detections
+
+Colour = tuple[int, int, int]
+Mark = tuple[Sequence[float], str, Colour]  # an xyxy box, its caption, whose parts a tab divides, and its colour
+
+LONGEST_CAPTION = 40
+GOLDEN_TURN = 0.618034
+
+
+def class_colour(position: int) -> Colour:
+    """Return the colour of a model's class. Near positions get far hues, and more classes change none of them."""
+    saturation, value = ((0.85, 1.0), (0.9, 0.75), (0.5, 1.0))[position // 5 % 3]
+    red, green, blue = colorsys.hsv_to_rgb((0.55 + position * GOLDEN_TURN) % 1, saturation, value)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+@cache
+def legible(text: str) -> tuple[str, str]:
+    """Return a short, one-line form of the text and a font file that has all its characters.
+
+    Characters that no installed font has are spelled as escapes, since empty squares would make all names look alike.
+    """
+    from matplotlib import get_data_path
+    from matplotlib.ft2font import FT2Font
+
+    text = "".join(c if c.isprintable() else " " for c in text)
+    if len(text) > LONGEST_CAPTION:
+        text = text[: LONGEST_CAPTION - 1] + "…"
+    default = str(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    if text.isascii():
+        return text, default
+
+    from matplotlib.font_manager import fontManager
+
+    # Matplotlib's Last Resort font claims every character, and draws each as a square.
+    upright = (f for f in fontManager.ttflist if f.style == "normal" and not f.name.startswith("Last Resort"))
+    for file in chain([default], (font.fname for font in upright if Path(font.fname).exists())):
+        if all(map(FT2Font(file).get_char_index, map(ord, text))):
+            return text, file
+    has = FT2Font(default).get_char_index
+    return "".join(c if has(ord(c)) else ascii(c)[1:-1] for c in text), default
+
+
+@lru_cache(maxsize=4096)
+def _lettering(text: str, size: int) -> Image.Image:
+    """Return a mask of the text. Names and scores recur, and setting type is most of the cost of drawing."""
+    text, file = legible(text)
+    font = ImageFont.truetype(file, size)
+    margin = max(2, size // 5)
+    mask = Image.new("L", (round(font.getlength(text)) + 2 * margin, round(1.3 * size)))
+    ImageDraw.Draw(mask).text((margin, size), text, fill=255, font=font, anchor="ls")
+    return mask
+
+
+def draw_marks(image: Image.Image, marks: Sequence[Mark], *, text_size: int | None = None) -> Image.Image:
+    """Return an RGB copy of the image with the marks on it, the later over the earlier."""
+    canvas = image.convert("RGB")
+    size = text_size or max(11, round((canvas.width * canvas.height) ** 0.5 / 42))
+    pen = ImageDraw.Draw(canvas)
+    for (x0, y0, x1, y1), _, colour in marks:
+        pen.rectangle((x0, y0, max(x0, x1), max(y0, y1)), outline=colour, width=max(2, round(size / 6)))
+    for (x0, y0, _, _), caption, colour in marks:
+        # Part by part, so that a name is set once however many scores follow it.
+        words = [_lettering(word, size) for word in caption.split("\t") if word]
+        if not words:
+            continue
+        width, height = sum(word.width for word in words), words[0].height
+        left = max(0, min(int(x0), canvas.width - width))
+        top = int(y0) - height if y0 >= height else max(0, int(y0))
+        canvas.paste(colour, (left, top, left + width, top + height))
+        is_light = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 135
+        for word in words:
+            canvas.paste("black" if is_light else "white", (left, top), word)
+            left += word.width
+    return canvas
+
+
+def draw_detections(image: Image.Image, detections: "Detections") -> Image.Image:
+    """Return an RGB copy of the image with the detections on it, the best on top."""
+    colours = {label: class_colour(detections.classes.index(label)) for label in set(detections.labels)}
+    return draw_marks(
+        image, [(box, f"{label}\t{score:.2f}", colours[label]) for box, score, label in detections.best()[::-1]]
+    )
