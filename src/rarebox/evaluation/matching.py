@@ -1,0 +1,78 @@
+"""Which detections hit, and the precision that follows. G: true boxes. D: detections. R: recall levels."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rarebox.evaluation.pairing import ClassBoxes, Metric, box_areas
+
+HIT, FALSE_ALARM, IGNORED = 1, 0, -1
+
+
+def overlaps(
+    found: NDArray[np.float64], truth: NDArray[np.float64], crowd: NDArray[np.bool_] | bool = False
+) -> NDArray[np.float64]:
+    """Return (D, G) IoUs. Against a crowd it is the share of the detection that lies inside."""
+    sides = np.minimum(found[:, None, 2:], truth[:, 2:]) - np.maximum(found[:, None, :2], truth[:, :2])
+    shared, own = sides.clip(min=0).prod(axis=2), box_areas(found)[:, None]
+    return shared / np.where(crowd, own, own + box_areas(truth) - shared).clip(min=np.finfo(float).tiny)
+
+
+def _voc_outcomes(ious: NDArray[np.float64], ignored: NDArray[np.bool_], threshold: float) -> NDArray[np.int64]:
+    """A detection has one chance, the truth of highest IoU, and only the first to claim that one hits."""
+    nearest, outcomes = ious.argmax(axis=1), np.full(len(ious), FALSE_ALARM)
+    claims = np.flatnonzero(ious.max(axis=1) > threshold)
+    outcomes[claims[np.unique(nearest[claims], return_index=True)[1]]] = HIT
+    outcomes[claims[ignored[nearest[claims]]]] = IGNORED
+    return outcomes
+
+
+def claim_in_turn(ious: NDArray[np.float64], threshold: float) -> NDArray[np.int64]:
+    """Return (D,) the truth that each detection takes, or -1: the nearest that no earlier detection took."""
+    taken, free = np.full(len(ious), -1), np.where(ious >= threshold, ious, 0)
+    for row in np.flatnonzero(free.any(axis=1)):
+        if free[row].any():
+            taken[row] = free[row].argmax()
+            free[:, taken[row]] = 0
+    return taken
+
+
+def _coco_outcomes(ious: NDArray[np.float64], crowd: NDArray[np.bool_], threshold: float) -> NDArray[np.int64]:
+    in_crowd = (ious[:, crowd] >= threshold).any(axis=1)
+    return np.select([claim_in_turn(ious[:, ~crowd], threshold) >= 0, in_crowd], [HIT, IGNORED], FALSE_ALARM)
+
+
+def ranked_outcomes(
+    boxes: ClassBoxes, thresholds: NDArray[np.float64], metric: Metric
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return, by falling score, each detection's (thresholds, D) outcomes and its (D,) image."""
+    rule = _voc_outcomes if metric == "voc07" else _coco_outcomes
+    outcomes = np.full((len(thresholds), len(boxes.scores)), FALSE_ALARM)
+    for image in np.intersect1d(boxes.truth_images, boxes.found_images):
+        true = slice(*np.searchsorted(boxes.truth_images, [image, image + 1]))
+        found = slice(*np.searchsorted(boxes.found_images, [image, image + 1]))
+        ignored = boxes.ignored[true]
+        ious = overlaps(boxes.found[found], boxes.truth[true], ignored & (metric != "voc07"))
+        outcomes[:, found] = [rule(ious, ignored, threshold) for threshold in thresholds]
+    outcomes[(outcomes == FALSE_ALARM) & boxes.excused] = IGNORED
+    order = np.argsort(-boxes.scores, kind="stable")
+    return outcomes[:, order], boxes.found_images[order]
+
+
+def recall_levels(metric: Metric) -> NDArray[np.float64]:
+    # Division, because 3 * 0.1 exceeds 3 / 10 and would deny a recall that was reached.
+    return np.arange(11) / 10 if metric == "voc07" else np.linspace(0, 1, 101)
+
+
+def precision_at_recalls(
+    hits: NDArray[Any], false_alarms: NDArray[Any], counts: NDArray[Any] | int, levels: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Return (curves, R) the best precision from each recall on.
+
+    `hits` and `false_alarms` are (curves, D) running totals, and `counts` the boxes there are to find.
+    """
+    precision = np.pad(hits / np.maximum(hits + false_alarms, np.finfo(float).tiny), ((0, 0), (0, 1)))
+    best_from_here = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+    reached = np.array([recall.searchsorted(levels) for recall in hits / np.reshape(counts, (-1, 1))])
+    return np.take_along_axis(best_from_here, reached, axis=1)

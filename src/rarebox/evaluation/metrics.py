@@ -1,0 +1,88 @@
+"""The COCO, VOC07 and LVIS metrics. T: IoU thresholds. R: recall levels."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, get_args
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+from numpy.typing import NDArray
+
+from rarebox.data.records import Dataset
+from rarebox.detections import Detections
+from rarebox.errors import RareboxError
+from rarebox.evaluation.matching import FALSE_ALARM, HIT, precision_at_recalls, ranked_outcomes, recall_levels
+from rarebox.evaluation.pairing import LVIS_MOST_IN_AN_IMAGE, ClassBoxes, Metric, box_areas, pair_by_class
+from rarebox.evaluation.scores import IOU_THRESHOLDS, SIZES, Scores, mean_percent
+
+
+def _as_coco(
+    images: list[dict[str, Any]], owners: NDArray[np.int64], boxes: NDArray[np.float64], **columns: NDArray[Any]
+) -> COCO:
+    # Ids start at 1 because COCO evaluators read a match with id 0 as a miss.
+    columns |= {
+        "id": np.arange(len(boxes)) + 1,
+        "image_id": owners + 1,
+        "category_id": np.ones(len(boxes), dtype=int),
+        "bbox": np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),
+    }
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    annotations = [dict(zip(columns, row, strict=True)) for row in rows]
+    return COCO({"images": images, "categories": [{"id": 1, "frequency": "f"}], "annotations": annotations})
+
+
+def _coco_precision(boxes: ClassBoxes) -> NDArray[np.float64]:
+    """Return (T, R, 4) precision for all, small, medium and large objects, and -1 for a size that has none.
+
+    One class at a time, since the evaluator makes a table of all images by all classes: gigabytes on LVIS.
+    The pairing has already dropped what a metric does not count, so COCO and LVIS differ only in `excused`.
+    """
+    excused = set(boxes.found_images[boxes.excused].tolist())
+    images = [
+        {"id": image + 1, "neg_category_ids": [1], "not_exhaustive_category_ids": [1] if image in excused else []}
+        for image in np.union1d(boxes.truth_images, boxes.found_images).tolist()
+    ]
+    truth = _as_coco(images, boxes.truth_images, boxes.truth, area=boxes.areas, iscrowd=boxes.ignored.astype(int))
+    found = _as_coco(images, boxes.found_images, boxes.found, area=box_areas(boxes.found), score=boxes.scores)
+    evaluation = COCOeval_faster(truth, found, "bbox", lvis_style=True, print_function=lambda *_: None)
+    evaluation.params.maxDets = [LVIS_MOST_IN_AN_IMAGE]
+    evaluation.evaluate()
+    evaluation.accumulate()
+    return np.array(evaluation.eval["precision"][:, :, 0, :, 0])
+
+
+def _voc07_precision(boxes: ClassBoxes) -> NDArray[np.float64]:
+    """Return (T, R, 1) precision: the VOC metric knows no sizes."""
+    outcomes, _ = ranked_outcomes(boxes, IOU_THRESHOLDS, "voc07")
+    hits, false_alarms = (outcomes == HIT).cumsum(axis=1), (outcomes == FALSE_ALARM).cumsum(axis=1)
+    return precision_at_recalls(hits, false_alarms, boxes.count, recall_levels("voc07"))[..., None]
+
+
+def require_metric(dataset: Dataset, metric: Metric) -> None:
+    """Refuse a metric that does not exist, or that this data cannot give."""
+    if metric not in get_args(Metric):
+        raise RareboxError(f"No metric is named {metric!r}. Choose from: {', '.join(get_args(Metric))}.")
+    if metric == "lvis" and all(sample.absent is None for sample in dataset.samples):
+        raise RareboxError("The lvis metric needs each image's `neg_category_ids`, and this data has none. Use coco.")
+
+
+def evaluate(
+    dataset: Dataset, detections: Sequence[Detections], *, novel: Collection[str] | None, metric: Metric = "coco"
+) -> Scores:
+    """Score the detections, one for each sample and in the same order. Classes without a true box are not measured."""
+    require_metric(dataset, metric)
+    by_class = pair_by_class(dataset, detections, metric)
+    measure = _voc07_precision if metric == "voc07" else _coco_precision
+    precision = {name: measure(boxes) for name, boxes in by_class.items() if boxes.count}
+    by_size = {
+        size: mean_percent([p[..., column].mean() for p in precision.values() if p[0, 0, column] >= 0])
+        for column, size in enumerate(() if metric == "voc07" else SIZES, 1)
+    }
+    known = [name for classes in dict.fromkeys(found.classes for found in detections) for name in classes]
+    return Scores(
+        metric=metric,
+        box_counts={name: by_class[name].count if name in by_class else 0 for name in (*dataset.classes, *known)},
+        precision={name: curves[..., 0] for name, curves in precision.items()},
+        novel=None if novel is None else frozenset(novel),
+        by_size=by_size,
+        frequencies=dataset.frequencies if metric == "lvis" else {},
+    )
