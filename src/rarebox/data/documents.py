@@ -3,13 +3,14 @@
 import gzip
 import json
 import math
+import re
 import reprlib
 import sys
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, ParseError, indent, tostring
 
 import yaml
 from defusedxml import DefusedXmlException, ElementTree
@@ -129,3 +130,16 @@ def as_records(value: object, where: object, what: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise RareboxError(f"{where}: `{what}` should be a list of objects, but is {brief(value)}.")
     return value
+
+
+def decimal(value: float) -> str:
+    """Return a coordinate to a ten-thousandth of a pixel, and a whole number without a point."""
+    return f"{value:.4f}".rstrip("0").rstrip(".")
+
+
+def xml_text(element: Element) -> str:
+    indent(element)
+    text = tostring(element, encoding="unicode")
+    if forbidden := re.search('[^<>"]*[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff][^<>"]*', text):
+        raise RareboxError(f"{forbidden[0]!r} has a character that XML cannot hold. Choose another format.")
+    return text + "\n"

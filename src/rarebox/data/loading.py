@@ -47,8 +47,8 @@ def load_dataset(
     return dataset
 
 
-def discover_all(sources: StrPath | Sequence[StrPath]) -> list[Source]:
-    paths = [sources] if isinstance(sources, str | os.PathLike) else sources
+def discover_all(*sources: StrPath | Sequence[StrPath]) -> list[Source]:
+    paths = [path for given in sources for path in ([given] if isinstance(given, str | os.PathLike) else given)]
     if not paths:
         raise RareboxError(f"No data was given. Give {FORMATS}, or a folder that holds them.")
     return [discover(path) for path in dict.fromkeys(map(existing_path, paths))]
@@ -85,20 +85,20 @@ def read_dataset(
     purpose: Purpose,
     open_images: bool,
     known_classes: Sequence[str] = (),
-    parts: frozenset[str] | None = None,
+    part: str | None = None,
 ) -> Dataset:
-    """As `load_dataset`, but fatal problems are listed with the others, and `parts` can overrule the purpose's."""
+    """As `load_dataset`, but fatal problems are listed with the others, and `part` can overrule the purpose's."""
     folder, problems = images_folder(images), []
     numbered: list[tuple[int, Reading]] = []
     for number, source in enumerate(sources):
-        taken, own, found = (parts, *read_source(source, parts)) if parts else _read_for(source, purpose)
+        taken, own, found = (frozenset({part}), *read_source(source, [part])) if part else _read_for(source, purpose)
         own = [reading for reading in own if reading.has_labels]
         finder = Finder(source, folder)
         for reading in own:
             finder.locate(reading, search=open_images or not all(entry.size_wh for entry in reading.entries))
             numbered.append((number, reading))
         _require_images(source, own, open_images)
-        problems += found + _unlabelled(source, own, taken) + ([] if parts else source.problems)
+        problems += found + _unlabelled(source, own, taken) + ([] if part else source.problems)
     readings = [reading for _, reading in numbered]
     problems += unify_names(readings, known_classes)
     drop_clashing_ids(readings)
@@ -127,6 +127,19 @@ def read_dataset(
         merged_category_ids(readings),
         {name: frequency for reading in readings for name, frequency in reading.frequencies.items()},
     )
+
+
+def read_held_out(
+    sources: Sequence[Source], *, images: StrPath | None, open_images: bool, known_classes: Sequence[str]
+) -> dict[str, Dataset]:
+    """Return, by name, each held-out part that the sources have."""
+    return {
+        part: read_dataset(
+            having, images=images, purpose="all", open_images=open_images, known_classes=known_classes, part=part
+        )
+        for part in sorted(HELD_OUT, reverse=True)
+        if (having := [source for source in sources if part in parts_in(source)])
+    }
 
 
 def _read_for(source: Source, purpose: Purpose) -> tuple[frozenset[str], list[Reading], list[Problem]]:

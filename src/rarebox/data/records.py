@@ -1,6 +1,7 @@
 """Labelled images as the rest of the package sees them. B: boxes of one image."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,6 +34,10 @@ class Sample:
     def ignored(self) -> NDArray[np.bool_]:
         """(B,) boxes that training takes as neither object nor background."""
         return self.crowd | self.difficult
+
+    def objects(self) -> Iterator[tuple[str, list[float], bool, bool]]:
+        """Yield each box's class, xyxy, crowd flag and difficult flag as plain Python values."""
+        return zip(self.labels, self.boxes.tolist(), self.crowd.tolist(), self.difficult.tolist(), strict=True)
 
 
 @dataclass(frozen=True, slots=True)

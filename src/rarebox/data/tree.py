@@ -54,7 +54,7 @@ class Listing:
 
     def matches(self, name: str) -> list[str]:
         """Return the file of this name, or else the images that have it as their stem or in other letter case."""
-        if name in self.files:
+        if name in self.files and split_name(name)[1] not in (".xml", ".json", ".txt"):
             return [name]
         loose = self._index.get(fold(name), []) if self._index else []
         return [match for match in loose if split_name(match)[0] == name] or loose

@@ -1,13 +1,14 @@
 """CVAT XML 1.1, for images and for video frames."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement
 
-from rarebox.data.documents import as_flag, as_name, as_number, as_size
+from rarebox.data.documents import as_flag, as_name, as_number, as_size, decimal, xml_text
 from rarebox.data.formats.shapes import Shape, add_shapes, extent, turned_ellipse, turned_rectangle
 from rarebox.data.readings import Draft, Reading
+from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
 
 CORNERS = ("xtl", "ytl", "xbr", "ybr")
@@ -81,3 +82,22 @@ def _box(element: Element, where: str) -> tuple[float, ...]:
     if element.tag != "polygon" or any(len(point) != 2 for point in points):
         raise RareboxError(f"{where}: a <{element.tag}> is not a box, ellipse, mask or polygon of `x,y;x,y;...`.")
     return extent([as_number(value, where, "a polygon's coordinate") for point in points for value in point])
+
+
+def write(path: Path, samples: Iterable[Sample], classes: Sequence[str]) -> None:
+    meta = Element("meta")
+    labels = SubElement(SubElement(meta, "task"), "labels")
+    for name in classes:
+        SubElement(SubElement(labels, "label"), "name").text = name
+    with path.open("w", encoding="utf-8") as stream:
+        stream.write(f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n{xml_text(meta)}')
+        for number, sample in enumerate(samples):
+            width, height = map(str, sample.size_wh)
+            image = Element("image", id=str(number), name=sample.name, width=width, height=height)
+            for name, box, crowd, difficult in sample.objects():
+                corners = dict(zip(CORNERS, map(decimal, box), strict=True))
+                element = SubElement(image, "box", {"label": name, "occluded": "0", **corners, "z_order": "0"})
+                for flag in ["iscrowd"] * crowd + ["difficult"] * difficult:
+                    SubElement(element, "attribute", name=flag).text = "true"
+            stream.write(xml_text(image))
+        stream.write("</annotations>\n")

@@ -1,5 +1,6 @@
 """LabelMe JSON."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from rarebox.data.documents import as_flag, as_name, as_number, as_records, as_size, brief
 from rarebox.data.formats.shapes import Shape, add_shapes, around, extent
 from rarebox.data.readings import Draft
+from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
 
 OPEN_SHAPES = ("point", "points", "line", "linestrip")
@@ -44,3 +46,19 @@ def _box(kind: object, points: Any, where: str) -> tuple[float, ...]:
         return around(values[0], values[1], radius, radius)
     # LabelMe keeps a rectangle's corners in the order of the drag, so any order is right.
     return extent(values)
+
+
+def write(path: Path, sample: Sample) -> None:
+    shapes = [
+        {
+            "label": name,
+            "points": [box[:2], box[2:]],
+            "group_id": None,
+            "shape_type": "rectangle",
+            "flags": dict.fromkeys(["iscrowd"] * crowd + ["difficult"] * difficult, True),
+        }
+        for name, box, crowd, difficult in sample.objects()
+    ]
+    width, height = map(int, sample.size_wh)
+    image = {"imagePath": sample.name, "imageData": None, "imageHeight": height, "imageWidth": width}
+    path.write_text(json.dumps({"version": "5.0.0", "flags": {}, "shapes": shapes} | image, indent=2), encoding="utf-8")

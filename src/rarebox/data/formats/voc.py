@@ -1,11 +1,12 @@
 """Pascal VOC XML. Coordinates are taken as written, as labelImg, CVAT and Roboflow's converters take them."""
 
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement
 
-from rarebox.data.documents import as_flag, as_name, as_number, as_size
+from rarebox.data.documents import as_flag, as_name, as_number, as_size, decimal, xml_text
 from rarebox.data.formats.shapes import Xyxy, extent, turned_rectangle
 from rarebox.data.readings import Draft
+from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -41,3 +42,20 @@ def _boxes(element: Element, where: str) -> list[Xyxy]:
     if points := element.findall("polygon/pt"):
         return [extent([value for point in points for value in numbers(point, ("x", "y"))])]
     raise RareboxError(f"{where} has no <bndbox>. Give it one, or remove it.")
+
+
+def write(path: Path, sample: Sample) -> None:
+    def add(parent: Element, **values: object) -> None:
+        for tag, value in values.items():
+            SubElement(parent, tag).text = str(value)
+
+    root = Element("annotation")
+    add(root, folder=path.parent.name, filename=sample.name)
+    add(SubElement(root, "size"), width=sample.size_wh[0], height=sample.size_wh[1], depth=3)
+    for name, box, crowd, difficult in sample.objects():
+        element = SubElement(root, "object")
+        add(element, name=name, pose="Unspecified", truncated=0, difficult=int(difficult))
+        if crowd:
+            add(element, iscrowd=1)
+        add(SubElement(element, "bndbox"), **dict(zip(CORNERS, map(decimal, box), strict=True)))
+    path.write_text(xml_text(root), encoding="utf-8")

@@ -1,12 +1,14 @@
 """YOLO label files. Their boxes stay fractions of the image until its size is known."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from rarebox.data.documents import as_number, brief, read_lines
 from rarebox.data.formats.shapes import around, extent
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.data.readings import Draft
+from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
 
 FORM = "Expected `class x_centre y_centre width height` or `class x y x y x y ...`, in fractions of the image"
@@ -43,3 +45,12 @@ def read_into(draft: Draft, path: Path, config: YoloConfig | None) -> None:
             )
         xyxy = around(values[0], values[1], values[2] / 2, values[3] / 2) if len(values) == 4 else extent(values)
         draft.add_box(config.names[int(index)], xyxy)
+
+
+def write(path: Path, sample: Sample, index_of: Mapping[str, int]) -> None:
+    width, height = sample.size_wh
+    rows = []
+    for name, (x0, y0, x1, y1), _, _ in sample.objects():
+        values = (x0 + x1) / 2 / width, (y0 + y1) / 2 / height, (x1 - x0) / width, (y1 - y0) / height
+        rows.append(f"{index_of[name]} {' '.join(f'{value:.8f}' for value in values)}\n")
+    path.write_text("".join(rows), encoding="utf-8")

@@ -1,13 +1,16 @@
 """The files that name YOLO's classes and parts: data.yaml, classes.txt, obj.names and obj.data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from rarebox.data.documents import as_name, as_number, brief, read_bytes, read_lines, read_yaml
 from rarebox.data.limits import MAX_TEXT_BYTES
-from rarebox.data.parts import PART_WORDS
+from rarebox.data.parts import PART_WORDS, part_of_folder
 from rarebox.data.tree import listing
 from rarebox.errors import RareboxError
 
@@ -75,9 +78,15 @@ def _from_settings(path: Path, settings: Any) -> YoloConfig | None:
         for place in (value if isinstance(value, list) else [value])
         if isinstance(place, str) and place not in ("", "null", "~")
     ]
+    # Trainers insist on a `val`, so data that is not split gives its one folder twice.
+    places = [(p, at) for p, at in places if p == "train" or ("train", at) not in places or _is_named_part(path, at)]
     shape = settings.get("kpt_shape")
     sides = [int(as_number(side, path, "`kpt_shape`")) for side in shape] if isinstance(shape, list) else [0]
     return YoloConfig(path, names, places, math.prod(sides))
+
+
+def _is_named_part(config: Path, place: Path | None) -> bool:
+    return place is None or bool(part_of_folder(place.as_posix().removeprefix(config.parent.as_posix())))
 
 
 def _names(path: Path, names: Any) -> dict[int, str]:
@@ -108,3 +117,10 @@ def _resolve(bases: list[Path], written: str) -> Path | None:
         except (OSError, ValueError):
             continue
     return None
+
+
+def write(folder: Path, names: Sequence[str]) -> None:
+    """Write data.yaml for trainers and classes.txt for labelling tools."""
+    settings = {"train": "images", "val": "images", "nc": len(names), "names": list(names)}
+    (folder / "data.yaml").write_text(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False), encoding="utf-8")
+    (folder / "classes.txt").write_text("".join(f"{name}\n" for name in names), encoding="utf-8")

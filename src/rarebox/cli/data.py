@@ -1,0 +1,105 @@
+"""The `check` and `split` commands."""
+
+from collections import Counter
+from json import dumps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+import rarebox
+from rarebox.cli.terminal import show, show_table
+
+if TYPE_CHECKING:
+    from rarebox.data.summary import Summary
+
+LISTED_OF_A_KIND = 20
+
+
+def check(
+    *data: Path,
+    images: Path | None = None,
+    sheet: Path | None = None,
+    open_images: bool = True,
+    json: Annotated[bool, Parameter(negative="")] = False,
+) -> None:
+    """Show what training would see: classes, box sizes, repairs and problems.
+
+    Args:
+        data: Annotation files or folders: COCO, LVIS, VOC, YOLO, LabelMe or CVAT.
+        images: The folder of the images, if they are elsewhere.
+        sheet: Write the novel classes' boxes to this new .png or .jpg file.
+        open_images: Decode every image. Without this, only the labels are checked.
+        json: Print JSON, with every problem.
+    """
+    from rarebox.data.problems import raise_if_fatal
+
+    summary = rarebox.check(*data, images=images, sheet=sheet, open_images=open_images)
+    if json:
+        print(dumps(summary.to_dict(), indent=2))
+    else:
+        _show_classes(summary)
+        _show_problems(summary)
+    raise_if_fatal(summary.problems)
+
+
+def _show_classes(summary: "Summary") -> None:
+    boxes = sum(figures.boxes for figures in summary.classes.values())
+    show(f"images: {summary.images:,}, boxes: {boxes:,}, classes: {len(summary.classes):,}")
+    rows = [
+        [
+            name,
+            "novel" if c.novel else "base",
+            c.boxes,
+            c.images,
+            c.ignored,
+            *map(round, (c.smallest, c.median, c.largest)),
+        ]
+        for name, c in summary.classes.items()
+    ]
+    if rows:
+        show_table(["class", "kind", "boxes", "images", "ignored", "min px", "median px", "max px"], rows)
+
+
+def _show_problems(summary: "Summary") -> None:
+    from rarebox.data.problems import KINDS, describe
+
+    if not summary.problems:
+        show("No repairs and no problems.")
+    for kind, count in Counter(problem.kind for problem in summary.problems).items():
+        show("")
+        show(f"{KINDS[kind]}: {count:,}")
+        for problem in [problem for problem in summary.problems if problem.kind == kind][:LISTED_OF_A_KIND]:
+            show(f"  {describe(problem)}")
+        if count > LISTED_OF_A_KIND:
+            show(f"  and {count - LISTED_OF_A_KIND:,} more, which --json lists")
+
+
+def split(
+    data: Path,
+    /,
+    *,
+    novel: Annotated[list[str], Parameter(consume_multiple=True, negative="", json_list=False)],
+    shots: int,
+    out: Path,
+    seed: int = 0,
+    images: Path | None = None,
+    test_share: float | None = None,
+) -> None:
+    """Make a few-shot task (base, shots and test files) from fully labelled data.
+
+    Args:
+        data: An annotation file or folder in which every object is labelled.
+        novel: The classes that keep only a few boxes.
+        shots: How many boxes each of them keeps.
+        out: A new folder, or one that holds this task with other shots.
+        seed: Picks the shots.
+        images: The folder of the images, if they are elsewhere.
+        test_share: The share of images to test on, if the data has no held-out part. A quarter by default.
+    """
+    from rarebox.commands.split import TEST_SHARE
+
+    share = TEST_SHARE if test_share is None else test_share
+    task = rarebox.split(data, novel=novel, shots=shots, out=out, seed=seed, images=images, test_share=share)
+    for path in (task.base, task.shots, task.test):
+        show(str(path))

@@ -1,0 +1,58 @@
+"""`rarebox check`: what training would see."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rarebox.data.loading import discover_all, read_dataset, read_held_out
+from rarebox.data.problems import rare_losses
+from rarebox.data.records import Dataset
+from rarebox.data.summary import Summary, shared_images, summarise_classes
+from rarebox.errors import RareboxError
+from rarebox.files import StrPath, atomic_file, require_unused
+from rarebox.output.sheet import MOST_CELLS, Cell, contact_sheet
+from rarebox.progress import log
+
+
+def check(
+    *data: StrPath | Sequence[StrPath],
+    images: StrPath | None = None,
+    sheet: StrPath | None = None,
+    open_images: bool = True,
+) -> Summary:
+    """Count what training would see, and list each repair and problem, those of held-out parts too.
+
+    Bad images and wrong sizes, at which training would stop, are all listed as fatal problems. `sheet` is a new PNG or
+    JPEG file for the novel classes' boxes. Without `open_images`, an image is needed only if its size is not declared.
+    """
+    if sheet is not None:
+        if Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg") or not open_images:
+            raise RareboxError(f"{sheet}: a contact sheet is a .png or .jpg file, and needs the images to be opened.")
+        require_unused(Path(sheet))
+    sources = discover_all(*data)
+    dataset = read_dataset(sources, images=images, purpose="train", open_images=open_images)
+    held_out = read_held_out(sources, images=images, open_images=open_images, known_classes=dataset.classes)
+    parts = {"train": dataset} | held_out
+    problems = [problem for part in parts.values() for problem in part.problems] + shared_images(parts)
+    summary = Summary(len(dataset.samples), summarise_classes(dataset), problems)
+    for warning in rare_losses(dataset):
+        log.warning(warning)
+    if sheet is not None:
+        _write_sheet(dataset, [name for name, figures in summary.classes.items() if figures.novel], Path(sheet))
+    return summary
+
+
+def _write_sheet(dataset: Dataset, novel: Sequence[str], path: Path) -> None:
+    cells: dict[str, list[Cell]] = {name: [] for name in novel}
+    for sample in dataset.samples:
+        for name, box, crowd, difficult in sample.objects():
+            if name in cells and not crowd and not difficult:
+                cells[name].append(Cell(sample.path, box, f"{name}\n{sample.path.name}"))
+    shown = [cell for own in cells.values() for cell in own]
+    if not shown:
+        log.warning(f"No class is novel, so {path} is not written.")
+        return
+    if len(shown) > MOST_CELLS:
+        log.warning(f"{path} shows the first {MOST_CELLS:,} of the {len(shown):,} novel boxes.")
+    with atomic_file(path) as draft:
+        contact_sheet(shown[:MOST_CELLS]).save(draft)
+    log.info(f"The novel classes' boxes are in {path}.")

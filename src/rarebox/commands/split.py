@@ -1,0 +1,123 @@
+"""`rarebox split`: a few-shot task from fully labelled data."""
+
+import filecmp
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rarebox.data.classes import class_key
+from rarebox.data.formats import coco
+from rarebox.data.loading import discover_all, read_dataset, read_held_out
+from rarebox.data.problems import log_problems, raise_if_fatal
+from rarebox.data.records import Dataset, Sample
+from rarebox.data.splits import base_samples, hold_out, identity, shot_samples
+from rarebox.errors import RareboxError
+from rarebox.files import StrPath, atomic_file, atomic_folder, require_unused
+from rarebox.progress import log
+
+TEST_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Task:
+    """Three COCO files: train on the first two, and score on the third."""
+
+    base: Path
+    shots: Path
+    test: Path
+
+
+def split(
+    data: StrPath | Sequence[StrPath],
+    *,
+    novel: str | Sequence[str],
+    shots: int,
+    out: StrPath,
+    seed: int = 0,
+    images: StrPath | None = None,
+    test_share: float = TEST_SHARE,
+) -> Task:
+    """Write base.json, shots-K-seedS.json and test.json, whose image paths are relative to `out`.
+
+    The test images are the data's held-out parts or, if it has none, `test_share` of each class's images. Only the
+    shots depend on `shots` and `seed`, so a folder that holds the same task can take more shot files.
+    """
+    if shots < 1 or not 0 < test_share < 1:
+        raise RareboxError("--shots must be 1 or more, and --test-share must be between 0 and 1.")
+    folder = Path(out)
+    task = Task(folder / "base.json", folder / f"shots-{shots}-seed{seed}.json", folder / "test.json")
+    is_resumed = task.base.is_file() and task.test.is_file()
+    if not is_resumed:
+        require_unused(folder)
+    dataset, training, test = _divide(data, images, test_share)
+    names = _spelled([novel] if isinstance(novel, str) else novel, dataset.classes)
+    in_test = {label for sample in test for label in sample.labels}
+    if unmeasured := [name for name in names if name not in in_test]:
+        log.warning(f"The test images have no box of {', '.join(map(repr, unmeasured))}, which cannot be scored.")
+    ids = {name: number for number, name in enumerate(sorted(in_test.union(dataset.classes)), 1)}
+    files = {
+        task.base.name: (base_samples(training, set(names)), [name for name in ids if name not in names]),
+        task.shots.name: (shot_samples(training, names, shots, seed), [name for name in ids if name in names]),
+        task.test.name: (test, list(ids)),
+    }
+    with TemporaryDirectory() if is_resumed else atomic_folder(folder) as draft:
+        for name, (samples, classes) in files.items():
+            _write(Path(draft, name), samples, {name: ids[name] for name in classes}, folder.resolve())
+        if is_resumed:
+            _add_shots(Path(draft), task)
+    for name, (samples, _) in files.items():
+        log.info(f"{name}: {sum(len(sample.labels) for sample in samples):,} boxes in {len(samples):,} images")
+    return task
+
+
+def _divide(
+    data: StrPath | Sequence[StrPath], images: StrPath | None, test_share: float
+) -> tuple[Dataset, list[Sample], list[Sample]]:
+    """Return the training part as read, the samples to train on, and the samples to test on."""
+    sources = discover_all(data)
+    dataset = read_dataset(sources, images=images, purpose="train", open_images=True)
+    held_out = read_held_out(sources, images=images, open_images=True, known_classes=dataset.classes)
+    parts = {name: part for name, part in held_out.items() if part.classes}
+    for part in (dataset, *parts.values()):
+        raise_if_fatal(part.problems)
+        log_problems(part)
+    test = list({sample.path: sample for part in parts.values() for sample in part.samples}.values())
+    log.info(f"Testing on {' and '.join(parts) or f'{test_share:.0%} of the images'}.")
+    test = test or hold_out(dataset.samples, test_share)
+    unseen = set(map(identity, test))
+    training = [sample for sample in dataset.samples if identity(sample) not in unseen]
+    if parts and len(training) < len(dataset.samples):
+        log.warning(f"{len(dataset.samples) - len(training):,} training images are test images too, and are left out.")
+    return dataset, training, test
+
+
+def _spelled(wanted: Sequence[str], classes: Sequence[str]) -> list[str]:
+    by_key = {class_key(name): name for name in classes}
+    unknown = [name for name in wanted if class_key(name) not in by_key]
+    if unknown or not wanted:
+        fault = f"{unknown[0]!r} has no box in the training data" if unknown else "No class is named"
+        raise RareboxError(
+            f"--novel: {fault}. The classes are {', '.join(classes[:40])}{', ...' * (len(classes) > 40)}."
+        )
+    return sorted({name if name in classes else by_key[class_key(name)] for name in wanted})
+
+
+def _write(path: Path, samples: Sequence[Sample], ids: Mapping[str, int], home: Path) -> None:
+    def from_home(image: Path) -> str:
+        # On Windows there is no relative path to another drive.
+        return (Path(os.path.relpath(image, home)) if image.anchor == home.anchor else image).as_posix()
+
+    coco.write(path, (replace(sample, name=from_home(sample.path)) for sample in samples), ids)
+
+
+def _add_shots(draft: Path, task: Task) -> None:
+    for path in (task.base, task.test, task.shots):
+        if path.exists() and not filecmp.cmp(path, draft / path.name, shallow=False):
+            raise RareboxError(f"{path}: belongs to another task, and is left as it is. Choose another --out.")
+    if task.shots.exists():
+        log.info(f"{task.shots.parent} already holds this task, which is finished.")
+    else:
+        with atomic_file(task.shots) as file:
+            file.write_bytes((draft / task.shots.name).read_bytes())
