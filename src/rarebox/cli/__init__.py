@@ -4,12 +4,15 @@ import sys
 
 from cyclopts import App
 
+from rarebox.cli import data
 from rarebox.cli.terminal import reporting, say
 from rarebox.errors import RareboxError
 
 
 def build_app() -> App:
     app = App(name="rarebox", help="One object detector for classes with thousands of boxes and classes with five.")
+    app.command(data.check)
+    app.command(data.split)
     return app
 
 
