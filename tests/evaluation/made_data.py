@@ -7,8 +7,18 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from rarebox.card import Card
+from rarebox.cli import main
 from rarebox.data.records import Dataset, Sample
 from rarebox.detections import Detections
+
+
+def run(arguments):
+    """Run the command line and return its exit status."""
+    try:
+        main(arguments)
+    except SystemExit as stop:
+        return stop.code
+    return 0
 
 
 def dataset_of(*images, classes=("cat", "dog"), **fields):

@@ -4,7 +4,7 @@ import sys
 
 from cyclopts import App
 
-from rarebox.cli import data
+from rarebox.cli import data, evaluation
 from rarebox.cli.terminal import reporting, say
 from rarebox.errors import RareboxError
 
@@ -13,6 +13,8 @@ def build_app() -> App:
     app = App(name="rarebox", help="One object detector for classes with thousands of boxes and classes with five.")
     app.command(data.check)
     app.command(data.split)
+    app.command(evaluation.eval)
+    app.command(evaluation.benchmark)
     return app
 
 

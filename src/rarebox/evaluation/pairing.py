@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,7 @@ def pair_by_class(dataset: Dataset, detections: Sequence[Detections], metric: Me
     samples = [sample for sample, _ in pairs]
     judged = [counted(sample, found, metric) for sample, found in pairs]
 
-    truth_columns = (
+    truth_columns: tuple[NDArray[Any], ...] = (
         np.repeat(np.arange(len(samples)), [len(s.labels) for s in samples]),
         np.concatenate([s.boxes for s in samples]),
         np.concatenate([box_areas(s.boxes) if s.areas is None else s.areas for s in samples]),
@@ -78,7 +78,7 @@ def pair_by_class(dataset: Dataset, detections: Sequence[Detections], metric: Me
         for sample, found in zip(samples, judged, strict=True)
         for label in found.labels
     ]
-    found_columns = (
+    found_columns: tuple[NDArray[Any], ...] = (
         np.repeat(np.arange(len(samples)), [len(found) for found in judged]),
         np.concatenate([found.boxes for found in judged]),
         np.concatenate([found.scores for found in judged]),

@@ -1,0 +1,183 @@
+"""`rarebox eval` and `rarebox benchmark`."""
+
+import json as json_format
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+import rarebox
+from rarebox.cli.terminal import show, show_table
+
+if TYPE_CHECKING:
+    from rarebox.evaluation.protocols.summary import Row
+    from rarebox.evaluation.scores import Scores
+
+Several = Parameter(consume_multiple=True, negative=(), json_list=False)
+Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+
+
+def _show_scores(scores: "Scores") -> None:
+    from rarebox.evaluation.scores import THRESHOLDS_OF, as_text
+
+    def figures(classes: list[str]) -> list[object]:
+        now = scores.mean(classes)
+        cells = [sum(scores.box_counts[name] for name in classes), *map(as_text, now.values())]
+        if scores.before:
+            old, new = scores.before.mean(classes)["AP50"], now["AP50"]
+            cells += [as_text(old), as_text(None) if old is None or new is None else f"{new - old:+.1f}"]
+        return cells
+
+    groups, summary = scores.groups, scores.to_dict()
+    rows = [[name + " (novel)" * (name in (scores.novel or ())), *figures([name])] for name in groups["all"]]
+    means = [[group, *figures(groups[group])] for group in ("base", "novel", "all") if groups[group]]
+    compared = ["AP50 before", "change"] if scores.before else []
+    show_table(["class", "boxes", *THRESHOLDS_OF, *compared], [*rows, [], *means])
+    for part, title in (("sizes", "By object size"), ("frequencies", "By class frequency")):
+        if part in summary:
+            show(f"{title}: " + ", ".join(f"{key} {as_text(figure)}" for key, figure in summary[part].items()))
+    if len(scores.precision) < len(scores.box_counts):
+        show(f"{as_text(None)} means not measured: the data has no such box, and the means leave it out.")
+    if scores.novel is None:
+        show("Name the novel classes with --novel for base and novel means.")
+    if scores.shared_images:
+        show(f"Images that were also in the training data, and flatter these scores: {len(scores.shared_images)}")
+
+
+def eval(
+    model_or_detections: Path,
+    data: Path,
+    /,
+    *,
+    metric: Literal["coco", "voc07", "lvis"] = "coco",
+    novel: Annotated[list[str] | None, Several] = None,
+    images: Path | None = None,
+    json: Flag = False,
+    report: Path | None = None,
+    compare: Path | None = None,
+) -> None:
+    """Score a model or a detections file on labelled images.
+
+    Parameters
+    ----------
+    model_or_detections
+        A model folder, an ONNX file or a detections file.
+    data
+        An annotation file or a folder. Of a folder with parts, the test part is taken, or else the validation part.
+    metric
+        The rules of scoring.
+    novel
+        The classes to average as novel. By default, those that the model was trained on with few boxes.
+    images
+        The folder of the images, if they are elsewhere.
+    json
+        Print the scores as JSON.
+    report
+        Also write an HTML page with intervals, curves and the worst mistakes.
+    compare
+        An earlier model or detections file, for the scores before and after.
+    """
+    scores = rarebox.eval(
+        model_or_detections, data, metric=metric, novel=novel, images=images, report=report, compare=compare
+    )
+    if json:
+        print(json_format.dumps(scores.to_dict(), indent=1))
+    else:
+        _show_scores(scores)
+
+
+def _show_rows(rows: list["Row"]) -> None:
+    from rarebox.evaluation.scores import as_text
+
+    columns = list(rows[0].mean)
+    published = [column for column in columns if any(column in row.published for row in rows)]
+    settings = [name for name in ("split", "shots") if getattr(rows[0], name)]
+    table: list[list[object]] = []
+    for row in rows:
+        spreads = {column: "" if value is None else f" ± {value:.1f}" for column, value in row.spread.items()}
+        table.append(
+            [
+                row.method,
+                *(getattr(row, name) or "mean" for name in settings),
+                len(row.seeds) or "not run",
+                *(as_text(row.mean[column]) + spreads[column] for column in columns),
+                *(as_text(row.published.get(column)) for column in published),
+            ]
+        )
+    show_table(["method", *settings, "seeds", *columns, *(f"published {column}" for column in published)], table)
+    show("± is the standard deviation over seeds.")
+    if published:
+        show("Published figures were measured by others, with their own detectors, and not with this package.")
+
+
+def benchmark(
+    protocol: Literal["voc", "coco", "lvis"],
+    root: Path,
+    /,
+    *,
+    out: Path,
+    split: Annotated[tuple[int, ...], Several, Parameter(show_default=False)] = (),
+    shots: Annotated[tuple[int, ...], Several, Parameter(show_default=False)] = (),
+    seeds: Annotated[tuple[int, ...], Several] = (0,),
+    method: Annotated[tuple[str, ...], Several] = ("digeo",),
+    preset: Literal["fast", "accurate", "paper"] = "fast",
+    backbone: str | None = None,
+    image_size: int | None = None,
+    effort: float = 1.0,
+    config: Path | None = None,
+    lvis_version: Literal["v1", "v0.5"] | None = None,
+    json: Flag = False,
+) -> None:
+    """Train and score on a standard few-shot benchmark.
+
+    Parameters
+    ----------
+    protocol
+        The benchmark.
+    root
+        The folder that holds VOC2007, VOC2012 and vocsplit; coco and cocosplit; or coco and lvis.
+    out
+        The folder for the runs. The same command again continues where it stopped.
+    split
+        VOC's splits of the classes. By default, the first.
+    shots
+        Boxes for each novel class. By default, every count of the protocol.
+    seeds
+        Each picks the standard shot files of that number, and seeds training.
+    method
+        The methods to compare.
+    preset
+        The detector. With paper, the protocol's published schedule applies.
+    backbone
+        A timm model in place of the preset's.
+    image_size
+        The long side of the images, in pixels.
+    effort
+        Multiplies the length of every training stage.
+    config
+        A TOML file of settings, which win over the published ones.
+    lvis_version
+        By default, the newest that is there.
+    json
+        Print the table as JSON.
+    """
+    rows = rarebox.benchmark(
+        protocol,
+        root,
+        out=out,
+        split=split,
+        shots=shots,
+        seeds=seeds,
+        method=method,
+        preset=preset,
+        backbone=backbone,
+        image_size=image_size,
+        effort=effort,
+        config=config,
+        lvis_version=lvis_version,
+    )
+    if json:
+        print(json_format.dumps(list(map(asdict, rows)), indent=1))
+    else:
+        _show_rows(rows)

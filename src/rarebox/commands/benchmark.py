@@ -1,0 +1,129 @@
+"""`rarebox benchmark`: train and score on the standard few-shot protocols."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import rarebox
+from rarebox.data.discovery import existing_path
+from rarebox.data.documents import read_json, read_text
+from rarebox.data.formats import coco as coco_format
+from rarebox.data.records import Sample
+from rarebox.errors import RareboxError
+from rarebox.evaluation.protocols import coco, lvis, voc
+from rarebox.evaluation.protocols.summary import COLUMNS, Row, Run, summarise
+from rarebox.evaluation.protocols.tasks import Plan, Task
+from rarebox.evaluation.trial import detect_all, score_trial
+from rarebox.files import StrPath, atomic_file, require_unused
+from rarebox.progress import log
+
+T = TypeVar("T", int, str)
+
+MARKER_FILE = "benchmark.json"
+
+
+def _several(values: T | Iterable[T]) -> list[T]:
+    return list(dict.fromkeys(values if isinstance(values, Iterable) and not isinstance(values, str) else [values]))
+
+
+def _read_config(config: StrPath | Mapping[str, Any] | None) -> dict[str, Any]:
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    try:
+        return tomllib.loads(read_text(Path(config)))
+    except tomllib.TOMLDecodeError as error:
+        raise RareboxError(f"{config}: is not valid TOML: {error}.") from error
+
+
+def _write_json(path: Path, content: object) -> None:
+    with atomic_file(path) as draft:
+        draft.write_text(json.dumps(content, indent=1))
+
+
+def _require_own(out: Path, marker: dict[str, dict[str, Any]]) -> None:
+    """Refuse a folder unless it is unused or holds this benchmark. The recipe may change until a run has begun."""
+    stored = read_json(out / MARKER_FILE) if (out / MARKER_FILE).is_file() else None
+    if not isinstance(stored, dict) or not all(isinstance(stored.get(part), dict) for part in marker):
+        require_unused(out)
+        return
+    for part in ("data", "recipe") if any(out.glob("runs/*/*/*")) else ("data",):
+        for key, value in marker[part].items():
+            if (earlier := stored[part].get(key)) != value:
+                raise RareboxError(f"{out}: holds a benchmark with {key} {earlier}, not {value}. Choose another path.")
+
+
+def _write_source(path: Path, samples: Sequence[Sample]) -> None:
+    classes = sorted({label for sample in samples for label in sample.labels})
+    located = (replace(sample, name=sample.path.as_posix()) for sample in samples)
+    with atomic_file(path) as draft:
+        coco_format.write(draft, located, {name: number for number, name in enumerate(classes, 1)})
+
+
+def _run(plan: Plan, task: Task, method: str, out: Path, recipe: dict[str, Any]) -> Run:
+    folder = out / "runs" / f"{task.name}-{method}"
+    if not (folder / "scores.json").exists():
+        sources = [out / "data" / name for name in task.sources]
+        for path in sources:
+            if not path.exists():
+                _write_source(path, task.sources[path.name]())
+        config = {**(task.settings if recipe["preset"] == "paper" else {}), **recipe["config"]}
+        rarebox.train(*sources, out=folder / "model", method=method, seed=task.seed, **recipe | {"config": config})
+        found = detect_all(rarebox.load(folder / "model"), plan.test)
+        trial = score_trial(plan.test, found, path=None, card=None, novel=task.novel, metric=plan.metric)
+        _write_json(folder / "scores.json", trial.scores.to_dict())
+    return Run(task.split, task.shots, task.seed, method, read_json(folder / "scores.json"))
+
+
+def benchmark(
+    protocol: Literal["voc", "coco", "lvis"],
+    root: StrPath,
+    *,
+    out: StrPath,
+    split: int | Iterable[int] = (),
+    shots: int | Iterable[int] = (),
+    seeds: int | Iterable[int] = 0,
+    method: str | Iterable[str] = "digeo",
+    preset: str = "fast",
+    backbone: str | None = None,
+    image_size: int | None = None,
+    effort: float = 1.0,
+    config: StrPath | Mapping[str, Any] | None = None,
+    lvis_version: Literal["v1", "v0.5"] | None = None,
+) -> list[Row]:
+    """Run every split, shot count, seed and method asked for, and return mean and spread over the seeds.
+
+    By default that is VOC's first split and all the protocol's shot counts. Runs that `out` holds are not repeated.
+    """
+    if protocol not in COLUMNS:
+        raise RareboxError(f"No benchmark is named {protocol!r}. Choose from: {', '.join(COLUMNS)}.")
+    splits, shot_counts, seed_list, methods = _several(split), _several(shots), _several(seeds), _several(method)
+    if not seed_list or min(seed_list) < 0 or min(shot_counts, default=1) < 1:
+        raise RareboxError("--seeds takes numbers from 0, and --shots numbers from 1.")
+    if not methods or not all(re.fullmatch(r"[\w+-]+", name) for name in methods):
+        raise RareboxError(f"--method takes the names of methods, such as digeo or tfa, and not {methods}.")
+    root, out = existing_path(root), Path(out)
+    version = (lvis_version or lvis.version_in(root)) if protocol == "lvis" else None
+    recipe = {
+        "preset": preset,
+        "backbone": backbone,
+        "image_size": image_size,
+        "effort": effort,
+        "config": _read_config(config),
+    }
+    data = {"protocol": protocol, "root": str(root), "version": version}
+    marker = json.loads(json.dumps({"data": data, "recipe": recipe}, default=str))
+    _require_own(out, marker)
+
+    asked = root, splits, shot_counts, seed_list
+    plan = lvis.plan(*asked, version) if version else {"voc": voc.plan, "coco": coco.plan}[protocol](*asked)
+    _write_json(out / MARKER_FILE, marker)
+    runs = []
+    for number, (task, name) in enumerate(product(plan.tasks, methods), 1):
+        log.info(f"Run {number} of {len(plan.tasks) * len(methods)}: {task.name}, {name}")
+        runs.append(_run(plan, task, name, out, recipe))
+    return summarise(protocol, runs)

@@ -1,0 +1,109 @@
+"""`rarebox eval`: score a model or a detections file on labelled images."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import rarebox
+from rarebox.card import CARD_FILE
+from rarebox.data.discovery import existing_path
+from rarebox.data.loading import load_dataset
+from rarebox.data.problems import log_problems
+from rarebox.data.records import Dataset
+from rarebox.errors import RareboxError
+from rarebox.evaluation.metrics import require_metric
+from rarebox.evaluation.pairing import Metric
+from rarebox.evaluation.results import RESULTS_FILE, read_results
+from rarebox.evaluation.scores import Scores
+from rarebox.evaluation.trial import Detector, Trial, detect_all, score_trial, spellings
+from rarebox.files import StrPath
+from rarebox.progress import log
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """What is scored: a model, or else the detections file at the path."""
+
+    path: Path | None
+    model: Detector | None
+
+    @classmethod
+    def open(cls, given: StrPath | Detector) -> "_Subject":
+        if isinstance(given, Detector):
+            return cls(None, given)
+        path = existing_path(given)
+        if (path / RESULTS_FILE).is_file() and not (path / CARD_FILE).exists():
+            return cls(path / RESULTS_FILE, None)
+        return cls(path, rarebox.load(path) if path.is_dir() or path.suffix.lower() == ".onnx" else None)
+
+    def score(self, dataset: Dataset, novel: Collection[str] | None, metric: Metric) -> Trial:
+        found = detect_all(self.model, dataset) if self.model else read_results(Path(self.path or ""), dataset)
+        card = self.model.card if self.model else None
+        return score_trial(dataset, found, path=self.path, card=card, novel=novel, metric=metric)
+
+
+def _novel_classes(given: Collection[str] | None, model: Detector | None, dataset: Dataset) -> list[str] | None:
+    if given is not None:
+        known = {*dataset.classes, *dataset.category_ids, *(model.card.classes if model else ())}
+        names = list(spellings([given] if isinstance(given, str) else given, known).values())
+        if unknown := [name for name in names if name not in known]:
+            some = ", ".join(dataset.classes[:30]) + (" and more" if dataset.classes[30:] else "")
+            raise RareboxError(f"--novel {unknown[0]}: there is no such class. The data has: {some}.")
+        return names
+    if dataset.frequencies:
+        return [name for name, frequency in dataset.frequencies.items() if frequency == "r"]
+    return None if model is None else [*model.card.novel, *_untrained(model, dataset)]
+
+
+def _untrained(model: Detector, dataset: Dataset) -> list[str]:
+    return [name for name in dataset.classes if name not in model.card.counts]
+
+
+def eval(
+    model_or_detections: StrPath | Detector,
+    data: StrPath,
+    *,
+    metric: Metric = "coco",
+    novel: Collection[str] | None = None,
+    images: StrPath | None = None,
+    report: StrPath | None = None,
+    compare: StrPath | Detector | None = None,
+) -> Scores:
+    """Score a model (a folder, an ONNX file or a loaded one) or a detections file on labelled data.
+
+    `novel` overrules which classes count as novel. `report` is an HTML page to write. `compare` is an earlier model or
+    detections file, whose scores come back as `before`.
+    """
+    if report is not None:
+        from rarebox.output.report import page  # only here, for the time that matplotlib takes to load
+
+        page.require_replaceable(Path(report))
+    subject = _Subject.open(model_or_detections)
+    earlier = None if compare is None else _Subject.open(compare)
+    dataset = load_dataset(
+        data,
+        images=images,
+        purpose="eval",
+        open_images=bool(subject.model or (earlier and earlier.model)),
+        known_classes=subject.model.card.classes if subject.model else (),
+    )
+    log_problems(dataset)
+    if not dataset.classes:
+        raise RareboxError(f"{data}: has no boxes, so there is nothing to score against.")
+    require_metric(dataset, metric)
+    novel = _novel_classes(novel, subject.model, dataset)
+    if subject.model and (untrained := _untrained(subject.model, dataset)):
+        log.warning(f"The model does not know these classes of the data, which score 0: {', '.join(untrained)}.")
+
+    trial = subject.score(dataset, novel, metric)
+    before = earlier.score(dataset, novel, metric) if earlier else None
+    for scored, whose in ((trial, "the model's"), (before, "the earlier model's")):
+        if scored and (shared := scored.scores.shared_images):
+            log.warning(
+                f"{len(shared)} of the {len(dataset.samples)} images, such as {shared[0]}, "
+                f"were in {whose} training data, so its scores flatter it."
+            )
+    if report is not None:
+        page.write_report(Path(report), dataset, existing_path(data).name, trial, before)
+        log.info(f"The report is {report}")
+    return replace(trial.scores, before=before.scores if before else None)

@@ -1,0 +1,72 @@
+"""Putting the report together."""
+
+from functools import partial
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from rarebox.data.records import Dataset
+from rarebox.errors import RareboxError
+from rarebox.evaluation.intervals import Intervals
+from rarebox.evaluation.mistakes import best_f1_score, match_all, worst_false_alarms, worst_misses
+from rarebox.evaluation.pairing import pair_by_class
+from rarebox.evaluation.scores import as_text
+from rarebox.evaluation.trial import Trial
+from rarebox.files import atomic_file
+from rarebox.output.report import pictures, tables
+
+SIGNATURE = '<!doctype html>\n<html lang="en" data-rarebox-report>\n'
+
+
+def require_replaceable(target: Path) -> None:
+    """Refuse a path that holds anything but an earlier report."""
+    if target.is_file():
+        with target.open(encoding="utf-8", errors="replace") as file:
+            if file.read(len(SIGNATURE)) in (SIGNATURE, ""):
+                return
+    if target.exists():
+        raise RareboxError(f"{target}: is not an earlier report, and is left as it is. Choose another path.")
+
+
+def write_report(target: Path, dataset: Dataset, data_name: str, trial: Trial, before: Trial | None = None) -> None:
+    """Write the page for a trial, and for how it differs from an earlier one."""
+    scores, metric, images = trial.scores, trial.scores.metric, len(dataset.samples)
+    by_class = pair_by_class(dataset, trial.detections, metric)
+    min_score = trial.card.thresholds if trial.card else best_f1_score(by_class.values(), metric)
+    matches = match_all(dataset, trial.detections, metric, min_score)
+    misses, false_alarms = worst_misses(matches), worst_false_alarms(matches)
+    folder = trial.path if trial.card and trial.path and trial.path.is_dir() else None
+    estimates_before = None
+    if before:
+        intervals = Intervals(pair_by_class(dataset, before.detections, metric), images, metric)
+        estimates_before = partial(tables.estimates, before.scores, intervals)
+
+    templates = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["figure"] = as_text
+    page = templates.get_template("page.html").render(
+        trial=trial,
+        before=before,
+        scores=scores,
+        summary=scores.to_dict(),
+        data_name=data_name,
+        images=images,
+        estimates=partial(tables.estimates, scores, Intervals(by_class, images, metric)),
+        estimates_before=estimates_before,
+        curve_points=tables.curve_points,
+        plotted=tables.plotted_classes(scores),
+        min_score=min_score,
+        confusion=tables.confusion(matches, list(scores.precision)),
+        misses=(len(misses), pictures.gallery(misses)),
+        false_alarms=(len(false_alarms), pictures.gallery(false_alarms)),
+        training=pictures.training_plots(folder) if folder else [],
+        geometry=pictures.geometry_plots(folder) if folder else [],
+    )
+    require_replaceable(target)
+    with atomic_file(target) as draft:
+        draft.write_text(SIGNATURE + page, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,91 @@
+"""The report's pictures, as data URLs."""
+
+import base64
+import io
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+from rarebox.data.images import open_image
+from rarebox.evaluation.mistakes import Match
+from rarebox.output import figures
+from rarebox.output.drawing import Mark, draw_marks
+
+GALLERY_SIZE = 12
+CROP_SIDE = 360
+LEAST_SOURCE_SIDE = 64
+TRUTH_COLOUR, FOUND_COLOUR = (0, 200, 255), (255, 130, 0)
+
+
+@dataclass(frozen=True)
+class Picture:
+    url: str
+    caption: str
+    detail: str = ""
+
+
+def _data_url(kind: str, save: Callable[[io.BytesIO], object]) -> str:
+    encoded = io.BytesIO()
+    save(encoded)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def _plot(figure: Figure) -> Picture:
+    return Picture(_data_url("png", lambda file: figure.savefig(file, format="png", dpi=150)), figure.get_suptitle())
+
+
+def training_plots(model: Path) -> list[Picture]:
+    stages = figures.read_log(model) if (model / figures.LOG_FILE).exists() else []
+    losses = [figures.loss_curves(stage) for stage in stages if stage.losses]
+    return [*map(_plot, losses), *(_plot(figures.validation_curves(stage)) for stage in stages if stage.validation)]
+
+
+def geometry_plots(model: Path) -> list[Picture]:
+    if not (model / figures.GEOMETRY_FILE).exists():
+        return []
+    geometry = figures.read_geometry(model)
+    plots = figures.centre_cosines, figures.feature_cosines, figures.proposals_per_instance, figures.margins
+    return [_plot(plot(geometry)) for plot in plots]
+
+
+def _close_up(match: Match) -> Image.Image:
+    """Return the mistake with some of its surroundings. Other true boxes are outlined, since they often explain it."""
+    sample = match.sample
+    marks: list[Mark] = [(box, "", TRUTH_COLOUR) for box in sample.boxes.tolist()]
+    if match.truth is not None:
+        marks.append((marks[match.truth][0], sample.labels[match.truth], TRUTH_COLOUR))
+    if match.detection is not None:
+        marks.append((match.detection.box, f"{match.detection.label}\t{match.detection.score:.2f}", FOUND_COLOUR))
+    image = open_image(sample.path)
+    corners, size = np.reshape(marks[-1][0], (2, 2)), np.array(image.size)
+    sides = np.minimum(max(1.7 * np.ptp(corners, axis=0).max(), LEAST_SOURCE_SIDE), size)
+    origin = (corners.mean(axis=0) - sides / 2).clip(0, size - sides)
+    scale = CROP_SIDE / sides.max()
+    width, height = np.ceil(sides * scale).astype(int).tolist()
+    crop = image.resize((width, height), box=(*origin.tolist(), *np.minimum(origin + sides, size).tolist()))
+    # The caption below names the truth, and two labels on nearly one box would hide each other.
+    moved = [
+        (((np.array(box) - np.tile(origin, 2)) * scale).tolist(), text if row == len(marks) - 1 else "", colour)
+        for row, (box, text, colour) in enumerate(marks)
+    ]
+    return draw_marks(crop, moved, text_size=18)
+
+
+def _tile(match: Match) -> Picture:
+    true, found = match.labels
+    if found is None:
+        caption = f"{true}, not found"
+    else:
+        caption = f"{found}, with no true box to match" if true is None else f"{true}, taken for {found}"
+    close_up = _close_up(match)
+    return Picture(_data_url("jpeg", lambda file: close_up.save(file, "JPEG", quality=82)), caption, match.sample.name)
+
+
+def gallery(ranked: Iterable[Match]) -> list[Picture]:
+    """Show the first mistakes whose images are at hand: a detections file can be scored without any."""
+    return [_tile(match) for match in islice((m for m in ranked if m.sample.path.is_file()), GALLERY_SIZE)]
