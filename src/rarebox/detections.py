@@ -35,14 +35,14 @@ class Detections:
     boxes: NDArray[np.float64]  # (D, 4)
     scores: NDArray[np.float64]  # (D,)
     labels: tuple[str, ...]  # (D,) class names
-    classes: tuple[str, ...] = ()  # all that the model knows; by default, those among the labels
+    classes: tuple[str, ...] = ()  # all that the model knows, and any other among the labels
     image: Path | str | Image.Image | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "boxes", np.asarray(self.boxes, dtype=np.float64).reshape(-1, 4))
         object.__setattr__(self, "scores", np.asarray(self.scores, dtype=np.float64).reshape(-1))
         object.__setattr__(self, "labels", tuple(self.labels))
-        object.__setattr__(self, "classes", tuple(self.classes or sorted(set(self.labels))))
+        object.__setattr__(self, "classes", (*self.classes, *sorted(set(self.labels).difference(self.classes))))
         if not len(self.boxes) == len(self.scores) == len(self.labels):
             raise ValueError(f"{len(self.boxes)} boxes, {len(self.scores)} scores and {len(self.labels)} labels")
 

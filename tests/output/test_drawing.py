@@ -36,6 +36,14 @@ def test_the_caption_of_a_box_at_the_edge_stays_in_view(box):
     assert drawn("two\nlines " + "long" * 500, box).any(axis=2).sum() > 1000
 
 
+def test_in_a_crowd_the_best_caption_stays_whole():
+    def caption(scores):
+        crowd = Detections([(50, 50, 150, 150)] * len(scores), scores, ("dog",) * len(scores))
+        return crowd.draw(Image.new("RGB", (200, 200))).crop((0, 0, 200, 50))
+
+    assert caption([0.2, 0.9, 0.3, 0.4]) == caption([0.9]) != caption([0.4])
+
+
 def test_a_path_is_drawn_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

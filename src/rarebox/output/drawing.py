@@ -1,9 +1,10 @@
 """Boxes and their captions on an image, in proportion to its size."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from rarebox.detections import Detections
 
 Colour = tuple[int, int, int]
+Rectangle = tuple[int, int, int, int]
 Mark = tuple[Sequence[float], str, Colour]  # an xyxy box, its caption, whose parts a tab divides, and its colour
 
 LONGEST_CAPTION = 40
@@ -64,26 +66,46 @@ def _lettering(text: str, size: int) -> Image.Image:
     return mask
 
 
+def _overlap(one: Rectangle, other: Rectangle) -> bool:
+    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
+
+
+def _caption_places(box: Sequence[float], size_wh: tuple[int, int], within_wh: tuple[int, int]) -> Iterator[Rectangle]:
+    """Yield the places above the box and below it, moved into the image."""
+    width, height = size_wh
+    left = max(0, min(int(box[0]), within_wh[0] - width))
+    for wanted in (int(box[1]) - height, int(box[3])):
+        top = max(0, min(wanted, within_wh[1] - height))
+        yield left, top, left + width, top + height
+
+
 def draw_marks(image: Image.Image, marks: Sequence[Mark], *, text_size: int | None = None) -> Image.Image:
-    """Return an RGB copy of the image with the marks on it, the later over the earlier."""
+    """Return an RGB copy of the image with the marks on it, the earlier over the later.
+
+    A caption that would cover an earlier one is left out, unless it is the first to explain its colour.
+    """
     canvas = image.convert("RGB")
-    size = text_size or max(11, round((canvas.width * canvas.height) ** 0.5 / 42))
+    size = text_size or max(11, round((canvas.width * canvas.height) ** 0.5 / 48))
     pen = ImageDraw.Draw(canvas)
-    for (x0, y0, x1, y1), _, colour in marks:
+    for (x0, y0, x1, y1), _, colour in reversed(marks):
         pen.rectangle((x0, y0, max(x0, x1), max(y0, y1)), outline=colour, width=max(2, round(size / 6)))
-    for (x0, y0, _, _), caption, colour in marks:
+    taken: list[Rectangle] = []
+    explained = set()
+    for box, caption, colour in filter(itemgetter(1), marks):
         # Part by part, so that a name is set once however many scores follow it.
-        words = [_lettering(word, size) for word in caption.split("\t") if word]
-        if not words:
+        parts = [_lettering(part, size) for part in caption.split("\t")]
+        places = list(_caption_places(box, (sum(part.width for part in parts), parts[0].height), canvas.size))
+        free = [place for place in places if not any(_overlap(place, other) for other in taken)]
+        if not free and colour in explained:
             continue
-        width, height = sum(word.width for word in words), words[0].height
-        left = max(0, min(int(x0), canvas.width - width))
-        top = int(y0) - height if y0 >= height else max(0, int(y0))
-        canvas.paste(colour, (left, top, left + width, top + height))
+        taken.append((free or places)[0])
+        explained.add(colour)
+        canvas.paste(colour, taken[-1])
+        left, top = taken[-1][:2]
         is_light = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 135
-        for word in words:
-            canvas.paste("black" if is_light else "white", (left, top), word)
-            left += word.width
+        for part in parts:
+            canvas.paste("black" if is_light else "white", (left, top), part)
+            left += part.width
     return canvas
 
 
@@ -91,5 +113,5 @@ def draw_detections(image: Image.Image, detections: "Detections") -> Image.Image
     """Return an RGB copy of the image with the detections on it, the best on top."""
     colours = {label: class_colour(detections.classes.index(label)) for label in set(detections.labels)}
     return draw_marks(
-        image, [(box, f"{label}\t{score:.2f}", colours[label]) for box, score, label in detections.best()[::-1]]
+        image, [(box, f"{label}\t{score:.2f}", colours[label]) for box, score, label in detections.best()]
     )

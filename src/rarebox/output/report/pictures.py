@@ -57,22 +57,18 @@ def _close_up(match: Match) -> Image.Image:
     """Return the mistake with some of its surroundings. Other true boxes are outlined, since they often explain it."""
     sample = match.sample
     marks: list[Mark] = [(box, "", TRUTH_COLOUR) for box in sample.boxes.tolist()]
-    if match.truth is not None:
-        marks.append((marks[match.truth][0], sample.labels[match.truth], TRUTH_COLOUR))
     if match.detection is not None:
-        marks.append((match.detection.box, f"{match.detection.label}\t{match.detection.score:.2f}", FOUND_COLOUR))
+        marks.insert(0, (match.detection.box, f"{match.detection.label}\t{match.detection.score:.2f}", FOUND_COLOUR))
+    elif match.truth is not None:
+        marks.insert(0, (marks[match.truth][0], sample.labels[match.truth], TRUTH_COLOUR))
     image = open_image(sample.path)
-    corners, size = np.reshape(marks[-1][0], (2, 2)), np.array(image.size)
+    corners, size = np.reshape(marks[0][0], (2, 2)), np.array(image.size)
     sides = np.minimum(max(1.7 * np.ptp(corners, axis=0).max(), LEAST_SOURCE_SIDE), size)
     origin = (corners.mean(axis=0) - sides / 2).clip(0, size - sides)
     scale = CROP_SIDE / sides.max()
     width, height = np.ceil(sides * scale).astype(int).tolist()
     crop = image.resize((width, height), box=(*origin.tolist(), *np.minimum(origin + sides, size).tolist()))
-    # The caption below names the truth, and two labels on nearly one box would hide each other.
-    moved = [
-        (((np.array(box) - np.tile(origin, 2)) * scale).tolist(), text if row == len(marks) - 1 else "", colour)
-        for row, (box, text, colour) in enumerate(marks)
-    ]
+    moved = [(((np.array(box) - np.tile(origin, 2)) * scale).tolist(), text, colour) for box, text, colour in marks]
     return draw_marks(crop, moved, text_size=18)
 
 
