@@ -56,7 +56,8 @@ def test_an_image_may_be_named_from_another_folder(tmp_path, name):
     [
         ({"images": []}, "not a detections file"),
         ([RECORD, 3], "record 2: it is not an object"),
-        ([RECORD | {"score": None}], "no score"),
+        ([RECORD | {"score": None}], "score a number"),
+        ([RECORD | {"category_id": None}], "no category_id or category"),
         ([RECORD | {"score": float("nan")}], "finite"),
         ([RECORD | {"bbox": [1, 2, 3]}], "width, height"),
         ([RECORD | {"bbox": [1, 2, -3, 4]}], "negative"),

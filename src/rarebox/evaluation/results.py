@@ -12,6 +12,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from rarebox.data.documents import read_json
+from rarebox.data.loading import collector_paused
 from rarebox.data.records import Dataset, Sample
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
@@ -108,11 +109,11 @@ class _ImageFinder:
 def _box_and_score(record: Any) -> list[float]:
     if not isinstance(record, dict):
         raise ValueError("it is not an object")
-    for keys in (("bbox",), ("score",), ("image_id", "file_name"), ("category_id", "category")):
-        if all(record.get(key) is None for key in keys):
-            raise ValueError(f"it has no {' or '.join(keys)}")
-    values = [*record["bbox"], record["score"]] if isinstance(record["bbox"], list) else []
-    if len(values) != 5 or not all(type(value) in (int, float) and math.isfinite(value) for value in values):
+    for number, name in (("image_id", "file_name"), ("category_id", "category")):
+        if record.get(number) is None and record.get(name) is None:
+            raise ValueError(f"it has no {number} or {name}")
+    values = [*record["bbox"], record.get("score")] if isinstance(record.get("bbox"), list) else []
+    if len(values) != 5 or not {int, float}.issuperset(map(type, values)) or not math.isfinite(sum(values)):
         raise ValueError("bbox must be [x, y, width, height] and score a number, all finite")
     x, y, width, height, score = values
     if width < 0 or height < 0:
@@ -120,6 +121,7 @@ def _box_and_score(record: Any) -> list[float]:
     return [x, y, x + width, y + height, score]
 
 
+@collector_paused()
 def read_results(path: Path, dataset: Dataset) -> list[Detections]:
     """Return the file's detections for each sample of the dataset, by names where it has them and by ids otherwise."""
     records = read_json(path)
