@@ -112,7 +112,7 @@ def _box_and_score(record: Any) -> list[float]:
     for number, name in (("image_id", "file_name"), ("category_id", "category")):
         if record.get(number) is None and record.get(name) is None:
             raise ValueError(f"it has no {number} or {name}")
-    values = [*record["bbox"], record.get("score")] if isinstance(record.get("bbox"), list) else []
+    values: list[Any] = [*record["bbox"], record.get("score")] if isinstance(record.get("bbox"), list) else []
     if len(values) != 5 or not {int, float}.issuperset(map(type, values)) or not math.isfinite(sum(values)):
         raise ValueError("bbox must be [x, y, width, height] and score a number, all finite")
     x, y, width, height, score = values
