@@ -39,9 +39,9 @@ def unify_names(readings: Sequence[Reading], known: Sequence[str]) -> list[Probl
     spellings = {key(name): name for name in known}
     first_written = dict(spellings)
     for reading in readings:
-        for name in dict.fromkeys(reading.names_in_use()):
+        for name, numbers in Counter(reading.names_in_use()).items():
             spelling = spellings.setdefault(key(name), tidy(name))
-            if name != first_written.setdefault(key(name), name):
+            if name != first_written.setdefault(key(name), name) or numbers > 1:
                 message = f"{name!r} and {first_written[key(name)]!r} are read as one class, {spelling!r}."
                 problems.append(Problem("merged-class", str(reading.file), message))
     for reading in readings:

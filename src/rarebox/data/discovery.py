@@ -9,13 +9,15 @@ from rarebox.data.documents import read_json, read_xml
 from rarebox.data.formats import coco, cvat, yolo, yolo_config
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.data.limits import MEGABYTE
-from rarebox.data.parts import UNSPLIT, Parts, part_of_file, part_of_folder
+from rarebox.data.parts import PART_WORDS, UNSPLIT, Parts, part_of_file, part_of_folder
 from rarebox.data.records import Problem
 from rarebox.data.tree import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, split_name, walk
 from rarebox.errors import RareboxError
 from rarebox.files import StrPath
 
 FORMATS = "COCO, LVIS or LabelMe JSON, VOC or CVAT XML, or YOLO text"
+LIST_FOLDERS = ("imagesets", "splits", "split", "lists", "sets", "cfg", "config")
+PROSE = ("readme", "licen", "notes", "requirements", "copying", "citation")
 NAMED = "named"  # the part of the files in a list that was itself given as the data
 
 
@@ -37,6 +39,7 @@ class Source:
     candidates: list[Candidate] = field(default_factory=list)
     images: dict[str, frozenset[str]] = field(default_factory=dict)  # in its folders, labelled or not, with parts
     config: YoloConfig | None = None  # where the argument is such a file
+    configs: list[YoloConfig] = field(default_factory=list)  # all that its folders hold
     problems: list[Problem] = field(default_factory=list)
     is_one_file: bool = False
 
@@ -60,24 +63,26 @@ def discover(given: StrPath) -> Source:
         return _from_folder(path)
     if yolo_config.may_be_config(path.name):
         return _from_config(path)
-    if path.suffix.lower() == ".txt" and (line := _first_line(path.as_posix())) and not yolo.looks_like_row(line):
+    if path.suffix.lower() == ".txt" and _first_lines(path.as_posix()) and not _has_rows(path.as_posix()):
         return _from_list(path)
     if not _may_hold_labels(path.as_posix()):
-        raise RareboxError(f"{path}: is not an annotation file. Give {FORMATS}, or a folder that holds them.")
+        raise RareboxError(f"{path}: is not an annotation file. Give {FORMATS}, or an unpacked folder of them.")
     whole = [Candidate(path.as_posix(), frozenset({UNSPLIT}))]
     return Source(path, path.parent, _cvat_subsets(path.as_posix()) or whole, is_one_file=True)
 
 
 def _from_folder(root: Path) -> Source:
     files = list(walk(root))
+    labels = list(filter(_may_hold_labels, files))
+    may_be_yolo = not labels or any(split_name(file)[1] == ".txt" for file in labels)
     folders = dict.fromkeys(file.rpartition("/")[0] for file in files if yolo_config.may_be_config(_base(file)))
-    has_text = any(split_name(file)[1] == ".txt" for file in files)
-    configs = [config for folder in folders if has_text and (config := yolo_config.config_in(Path(folder)))]
-    if not any(map(_may_hold_labels, files)):
-        configs = [config for folder in folders if (config := yolo_config.config_in(Path(folder)))]
-        outside = [folder for config in configs for folder in _declared_folders(config)] or _label_folders(root)
-        files += [file for folder in outside if not folder.is_relative_to(root) for file in walk(folder)]
-    return _gather(Source(root, root), files, configs)
+    configs = [config for folder in folders if may_be_yolo and (config := yolo_config.config_in(Path(folder)))]
+    declared = [folder for config in configs if config.file.parent == root for folder in _declared_folders(config)]
+    files += [file for folder in declared if not folder.is_relative_to(root) for file in _yolo_files(folder)]
+    source = _gather(Source(root, root), files, configs)
+    if not source.candidates and (twins := _label_folders(root)):
+        return _gather(Source(root, root), [*files, *walk(twins[0])], configs)
+    return source
 
 
 def _from_config(path: Path) -> Source:
@@ -87,8 +92,12 @@ def _from_config(path: Path) -> Source:
     folders = list(_declared_folders(config))
     if not folders or any(place is None for _, place in config.places):
         folders.append(path.parent)
-    files = [file for folder in folders for file in walk(folder) if is_image(file) or split_name(file)[1] == ".txt"]
+    files = [file for folder in folders for file in _yolo_files(folder)]
     return _gather(Source(path, path.parent, config=config), files, [config])
+
+
+def _yolo_files(folder: Path) -> Iterator[str]:
+    return (file for file in walk(folder) if is_image(file) or split_name(file)[1] == ".txt")
 
 
 def _from_list(path: Path) -> Source:
@@ -109,16 +118,18 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
     files = list(dict.fromkeys(files))
     images = [file for file in files if is_image(file)]
     stems = {fold(split_name(image)[0]) for image in images}
-    labels, lists = _sort_label_files([file for file in files if _may_hold_labels(file)], stems, bool(configs))
-    parts = Parts(source.root, [*labels, *images])
-    declared = [(part, place, config) for config in configs for part, place in config.places if place]
-    for part, place, config in declared:
+    labels, others = _sort_label_files([file for file in files if _may_hold_labels(file)], stems, bool(configs))
+    source.configs, parts = configs, Parts(source.root, [*labels, *images])
+    declared = {(part, place, config.file.parent) for config in configs for part, place in config.places if place}
+    for part, place, home in sorted(declared):
         if place.is_dir():
-            parts.declare_folder(part, place, config.file.parent)
+            parts.declare_folder(part, place, home)
         else:
-            source.problems += [_unmatched(place, line) for line in parts.declare_list(part, place, place.parent)]
-    for path in map(Path, [] if declared else lists):
-        if part := part_of_folder(path.stem):
+            source.problems += [
+                _unmatched(place, line) for line in parts.declare_list(part, place, _scope_of_list(place))
+            ]
+    for path in map(Path, others):
+        if (part := _part_of_list(path)) and not declared:
             parts.declare_list(part, path, _scope_of_list(path))
     source.images = {image: parts.of(image) for image in images}
     for file in labels:
@@ -143,25 +154,25 @@ def _sort_label_files(files: list[str], image_stems: set[str], has_config: bool)
     others = []
     for folder, group in texts.items():
         is_for_labels = fold(_base(folder)) in LABEL_FOLDERS
-        has_rows = "/imagesets/" not in fold(folder + "/") and any(yolo.looks_like_row(_first_line(f)) for f in group)
+        has_rows = "/imagesets/" not in fold(folder + "/") and any(map(_has_rows, group))
         for file in group:
-            has_image = fold(split_name(file)[0]) in image_stems
-            if has_image and (has_rows or has_config or is_for_labels):
-                continue
-            line = _first_line(file)
-            if line:
-                is_label = has_rows and (yolo.looks_like_row(line) or _is_numbered(file, line))
+            stem = split_name(file)[0]
+            if fold(stem) in image_stems:
+                is_label = has_rows or has_config or is_for_labels or not _first_lines(file)
+            elif has_rows or is_for_labels:
+                # Even a file that makes no sense is read, so that its fault is reported and its boxes are not lost.
+                is_other = part_of_folder(stem) or fold(stem).startswith(PROSE)
+                is_label = _has_rows(file) or (not is_other and (has_rows or not _first_lines(file)))
             else:
-                is_label = has_image or ((has_rows or is_for_labels) and not part_of_folder(split_name(file)[0]))
+                is_label = False
             if not is_label:
                 others.append(file)
     passed_over = set(others)
     return [file for file in files if file not in passed_over], others
 
 
-def _is_numbered(file: str, line: str) -> bool:
-    """Tell whether a file starts as a label row does, however it goes on."""
-    return line.split()[0].isdecimal() and not part_of_folder(split_name(file)[0])
+def _has_rows(file: str) -> bool:
+    return any(map(yolo.looks_like_row, _first_lines(file)))
 
 
 def _base(path: str) -> str:
@@ -181,15 +192,16 @@ def _head(file: str) -> str:
         return ""
 
 
-def _first_line(file: str) -> str:
-    return next((text for line in _head(file).splitlines() if (text := line.partition("#")[0].strip())), "")
+def _first_lines(file: str) -> list[str]:
+    return [text for line in _head(file).splitlines() if (text := line.partition("#")[0].strip())]
 
 
 def _labels_many_images(file: str) -> bool:
     """Tell test.json, which is a part, from test_1.json, which labels one image."""
     if split_name(file)[1] == ".xml":
         return "<annotations" in _head(file)
-    return Path(file).stat().st_size > 20 * MEGABYTE or coco.recognises(read_json(Path(file), coco.compact))
+    is_large = Path(file).is_file() and Path(file).stat().st_size > 20 * MEGABYTE  # and not worth parsing twice
+    return is_large or coco.recognises(read_json(Path(file), coco.compact))
 
 
 def _cvat_subsets(file: str) -> list[Candidate]:
@@ -199,8 +211,16 @@ def _cvat_subsets(file: str) -> list[Candidate]:
     return [Candidate(file, frozenset({part}), subset) for subset, part in parts.items()] if len(parts) > 1 else []
 
 
+def _part_of_list(path: Path) -> str:
+    if "imagesets" not in (fold(folder.name) for folder in path.parents[:2]):
+        return part_of_folder(path.stem)
+    # VOC has other lists for segmentation and layout, and train_val.txt lists the class "train".
+    return PART_WORDS.get(fold(path.stem), UNSPLIT) if fold(path.parent.name) in ("main", "imagesets") else UNSPLIT
+
+
 def _scope_of_list(path: Path) -> Path:
-    return next((folder.parent for folder in path.parents[:2] if fold(folder.name) == "imagesets"), path.parent)
+    """Return the folder whose files a list may name."""
+    return next((folder.parent for folder in path.parents[:2] if fold(folder.name) in LIST_FOLDERS), path.parent)
 
 
 def _unmatched(path: Path, line: str) -> Problem:
@@ -216,4 +236,4 @@ def _label_folders(images: Path) -> list[Path]:
 def _declared_folders(config: YoloConfig) -> Iterator[Path]:
     for _, place in config.places:
         if place:
-            yield from [place, *_label_folders(place)] if place.is_dir() else [place.parent]
+            yield from [place, *_label_folders(place)] if place.is_dir() else [_scope_of_list(place)]

@@ -11,7 +11,7 @@ from rarebox.data.classes import unify_names
 from rarebox.data.discovery import FORMATS, Source, discover, existing_path
 from rarebox.data.locating import Finder
 from rarebox.data.merging import Contribution, drop_clashing_ids, merge, merged_category_ids
-from rarebox.data.parts import UNLISTED, UNSPLIT
+from rarebox.data.parts import HELD_OUT, UNLISTED, UNSPLIT
 from rarebox.data.problems import raise_if_fatal
 from rarebox.data.readers import read_source
 from rarebox.data.readings import Reading
@@ -23,7 +23,6 @@ from rarebox.files import StrPath
 from rarebox.progress import log
 
 Purpose = Literal["train", "eval", "all"]
-HELD_OUT = frozenset({"valid", "test"})
 
 
 def load_dataset(
@@ -92,6 +91,8 @@ def read_dataset(
     numbered: list[tuple[int, Reading]] = []
     for number, source in enumerate(sources):
         taken, own, found = (frozenset({part}), *read_source(source, [part])) if part else _read_for(source, purpose)
+        bare = "has no `annotations`, and is passed over."
+        found += [Problem("unknown-file", str(reading.file), bare) for reading in own if not reading.has_labels]
         own = [reading for reading in own if reading.has_labels]
         finder = Finder(source, folder)
         for reading in own:
@@ -106,18 +107,22 @@ def read_dataset(
     look = open_images or purpose == "eval"
     wanted = (e.path for reading in readings for e in reading.entries if e.found and (look or e.size_wh is None))
     inspections = inspect_all(wanted, verify=open_images)
-    is_background = [not len(r.boxes) and not any(problem.lost for problem in r.problems) for r in readings]
+    # The label files of one folder are one source, whatever their formats. Each COCO or CVAT file is its own.
+    with_objects = {r.file for r in readings if len(r.boxes) or any(problem.lost for problem in r.problems)}
     as_declared = [purpose == "eval" and reading.format == "coco" for reading in readings]
     for reading, exact in zip(readings, as_declared, strict=True):
         fit_to_images(reading, inspections, need_images=open_images, need_all=exact)
         if not exact:
             repair_boxes(reading)
         problems += reading.problems
-    classes = {name for reading in readings for name in reading.names_in_use()}
-    everything = frozenset(classes.union(known_classes))
+    labelled: dict[Path, frozenset[str]] = {}
+    for reading in readings:
+        labelled[reading.file] = labelled.get(reading.file, frozenset()).union(reading.names_in_use())
+    classes = frozenset().union(*labelled.values())
+    everything = classes.union(known_classes)
     contributions = [
-        Contribution(number, reading, everything if background else frozenset(reading.names_in_use()), exact)
-        for (number, reading), background, exact in zip(numbered, is_background, as_declared, strict=True)
+        Contribution(number, reading, labelled[reading.file] if reading.file in with_objects else everything, exact)
+        for (number, reading), exact in zip(numbered, as_declared, strict=True)
     ]
     samples, found = merge(contributions, everything)
     return Dataset(

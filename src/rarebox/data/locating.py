@@ -1,12 +1,14 @@
 """Finding the image that a label speaks of, however its path was written."""
 
 import posixpath
+from collections import Counter
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
 from rarebox.data.discovery import Source
+from rarebox.data.embedded import unpack_image
 from rarebox.data.parts import part_of_file, part_of_folder
 from rarebox.data.readings import Entry, Reading
 from rarebox.data.tree import IMAGE_FOLDERS, LABEL_FOLDERS, Listing, fold, index_images, listing, split_name, walk
@@ -30,6 +32,9 @@ class Finder:
         self._listing = cache(listing)
         self._anchors = cache(self._find_anchors)
         self._folders = cache(self._find_folders)
+        self._subfolders = cache(self._find_subfolders)
+        self._inner_folders = cache(self._find_inner_folders)
+        self._called = cache(self._find_called)
         self._index = cache(lambda folder: index_images(list(walk(folder, strict=False))))
 
     def locate(self, reading: Reading, *, search: bool) -> None:
@@ -57,9 +62,24 @@ class Finder:
             _settle(reading, rivals)
         for match, entry in claims.values():
             if entry.found:
-                _report_guess(reading, match, entry)
+                self._report_doubt(reading, match, entry)
         for entry in reading.entries:
             entry.name = self._name(reading, entry)
+            if search and reading.format == "labelme" and not entry.found and (unpacked := unpack_image(entry.file)):
+                entry.found, entry.path = True, unpacked.as_posix()
+                reading.report("embedded-image", entry, "its image is not found, so the copy inside it is used.")
+
+    def _report_doubt(self, reading: Reading, match: Match, entry: Entry) -> None:
+        is_guess = match == Match.BY_NAME
+        if reading.file_per_image:
+            folder, _, name = entry.path.rpartition("/")
+            written, own = entry.references[0].rpartition("/")[2], entry.file.stem
+            names = fold(name), fold(split_name(name)[0])
+            is_guess = is_guess or (fold(written) not in names and fold(split_name(written)[0]) not in names)
+            if fold(own) not in names and (namesakes := self._listing(folder).matches(own)):
+                reading.report("two-images", entry, f"labels {name}, as it says, and not its namesake {namesakes[0]}.")
+        if is_guess:
+            reading.report("found-by-name", entry, f"its image is not where it says, and is taken to be {entry.path}.")
 
     def name_of(self, path: str) -> str:
         """Return an image's name: its path from the source or from --images, or else from their common folder."""
@@ -92,7 +112,7 @@ class Finder:
         """Return the folders that `inner`, the folder in a reference, may mean."""
         steps = [step for step in inner.split("/") if step not in ("", ".", "..")]
         anchors = self._anchors(folder, hint)
-        places = [(match, posixpath.join(anchor, inner)) for match, anchor in anchors]
+        places = [(match, Path(anchor, inner).as_posix()) for match, anchor in anchors]
         for start in range(max(len(steps) - 8, 0), len(steps)):
             places += [(Match.BY_PATH_END, "/".join([anchor, *steps[start:]])) for _, anchor in anchors]
         if inner.startswith("/") and self._images:  # --images outranks a path that happens to exist
@@ -116,7 +136,7 @@ class Finder:
             (Match.IN_A_USUAL_FOLDER, place.as_posix()) for place in dict.fromkeys(usual)
         ]
 
-    def _subfolders(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
+    def _find_subfolders(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
         return [folder / name for name in self._listing(folder.as_posix()).folders if fold(name) in names]
 
     def _mirrors(self, near: Path) -> Iterator[Path]:
@@ -128,13 +148,25 @@ class Finder:
 
     def _usual_folders(self, outer: Path, near: Path, hint: str) -> list[Path]:
         """Return the folders in `outer` that are named as the labels are, those named for images, and itself."""
-        holders = [*self._subfolders(outer, IMAGE_FOLDERS), outer]
-        title, part = fold(hint.partition(".")[0] or near.name), self._part(near, hint)
-        inner = [holder / name for holder in holders for name in self._listing(holder.as_posix()).folders]
-        named = [place for place in inner if f"_{title}".endswith(f"_{fold(place.name)}")]
-        named += [place for place in inner if part and part_of_folder(place.name) == part]
+        by_name, by_part = self._inner_folders(outer)
+        words = fold(hint.partition(".")[0] or near.name).split("_")
+        named = [place for start in range(len(words)) for place in by_name.get("_".join(words[start:]), [])]
+        named += by_part.get(self._part(near, hint), [])
         within = [place for folder in named for place in (folder, *self._subfolders(folder, IMAGE_FOLDERS))]
-        return within + holders + self._subfolders(outer, ("data",))
+        return [*within, *self._subfolders(outer, IMAGE_FOLDERS), outer, *self._subfolders(outer, ("data",))]
+
+    def _find_inner_folders(self, outer: Path) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
+        """Return the folders in `outer` and in its images folder: by name, and by part where only one has it."""
+        by_name: dict[str, list[Path]] = {}
+        by_part: dict[str, list[Path]] = {}
+        for holder in (*self._subfolders(outer, IMAGE_FOLDERS), outer):
+            parts = {name: part_of_folder(name) for name in self._listing(holder.as_posix()).folders}
+            counts = Counter(parts.values())
+            for name, part in parts.items():
+                by_name.setdefault(fold(name), []).append(holder / name)
+                if part and counts[part] == 1:
+                    by_part.setdefault(part, []).append(holder / name)
+        return by_name, by_part
 
     def _part(self, near: Path, hint: str) -> str:
         inside = near.as_posix().removeprefix(self._root) if near.as_posix().startswith(self._root) else near.name
@@ -145,13 +177,16 @@ class Finder:
         trees = [self._images, near, self._source.root, *self._subfolders(self._source.root.parent, IMAGE_FOLDERS)]
         for tree in filter(None, trees):
             for reference in entry.references:
-                paths = self._index(tree).get(fold(reference.rpartition("/")[2]), [])
-                # Parts often number their images alike, and a label for train/1.jpg must not land on test/1.jpg.
-                parts = [part_of_folder(Path(path).parent.relative_to(tree).as_posix()) for path in paths]
-                own = part or part_of_folder(reference.rpartition("/")[0])
-                if paths := [path for path, its in zip(paths, parts, strict=True) if not own or its in (own, "")]:
+                folder, _, name = reference.rpartition("/")
+                if paths := self._called(tree, fold(name), part or part_of_folder(folder)):
                     return paths
         return []
+
+    def _find_called(self, tree: Path, name: str, part: str) -> list[str]:
+        paths = self._index(tree).get(name, [])
+        # Parts often number their images alike, and a label for train/1.jpg must not land on test/1.jpg.
+        parts = [part_of_folder(Path(path).parent.relative_to(tree).as_posix()) for path in paths]
+        return [path for path, its in zip(paths, parts, strict=True) if not part or its in (part, "")]
 
 
 def _drop_stale_references(reading: Reading) -> None:
@@ -177,12 +212,3 @@ def _settle(reading: Reading, rivals: list[tuple[Match, Entry]]) -> None:
     for match, entry in rivals:
         if match > best:
             entry.found, entry.path = False, posixpath.join(entry.file.parent.as_posix(), entry.references[0])
-
-
-def _report_guess(reading: Reading, match: Match, entry: Entry) -> None:
-    renamed = reading.file_per_image and fold(split_name(entry.path)[0]) not in (
-        fold(split_name(entry.references[0])[0]),
-        fold(entry.references[0].rpartition("/")[2]),
-    )
-    if match == Match.BY_NAME or renamed:
-        reading.report("found-by-name", entry, f"its image is not where it says, and is taken to be {entry.path}.")

@@ -38,7 +38,11 @@ def merge(contributions: Sequence[Contribution], classes: frozenset[str]) -> tup
                     problems.append(Problem("copied-image", path, f"has the same bytes as {samples[twin].path}."))
                 else:
                     index = twin
-            if index is None or (part.keeps_every_entry and origins[index] is part):
+            if (
+                index is None
+                or samples[index].size_wh != sample.size_wh
+                or (part.keeps_every_entry and origins[index] is part)
+            ):
                 by_path[path] = len(samples)
                 if sample.digest:
                     by_digest.setdefault(sample.digest, len(samples))
@@ -116,7 +120,9 @@ def _join(first: Sample, second: Sample) -> Sample:
 def _report(earlier: Contribution, first: Sample, later: Contribution, second: Sample, joined: Sample) -> list[Problem]:
     one, other = earlier.reading, later.reading
     if earlier.source != later.source or one.format == other.format:
+        common = len(first.labels) + len(second.labels) - len(joined.labels)
         message = f"{second.name} is also labelled in {one.file}. It is one image, with the boxes of both."
+        message += f" Boxes that both have are kept once: {common}." if common else ""
         return [Problem("merged-image", str(other.file), message)]
     if len(first.labels) == len(second.labels) == len(joined.labels):
         return []

@@ -9,10 +9,11 @@ from rarebox.data.documents import read_lines
 from rarebox.data.tree import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, split_name
 
 UNSPLIT, UNLISTED = "", "unlisted"
+HELD_OUT = frozenset({"valid", "test"})
 PART_WORDS = {
     **dict.fromkeys(("train", "training", "trainset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "valset", "minival", "eval"), "valid"),
-    **dict.fromkeys(("test", "testing", "testset"), "test"),
+    **dict.fromkeys(("test", "testing", "testset", "holdout", "heldout"), "test"),
     "trainval": "trainval",
 }
 _LAYOUT_WORDS = {*IMAGE_FOLDERS, *LABEL_FOLDERS}
@@ -38,6 +39,7 @@ def part_of_folder(relative: str) -> str:
     return UNSPLIT
 
 
+@lru_cache(maxsize=2**16)
 def _steps(folder: str) -> tuple[str, ...]:
     """Return a folder's steps, less those in which an image's path and its label's path differ."""
     return tuple(step for step in fold(folder).split("/") if step not in _LAYOUT_WORDS and step not in ("", ".", ".."))
@@ -55,7 +57,10 @@ class Parts:
         self._root = root.as_posix().rstrip("/") + "/"
         self._by_stem: dict[str, list[str]] = {}
         for file in files:
-            self._by_stem.setdefault(fold(split_name(file)[0]), []).append(file)
+            stem = fold(split_name(file)[0])
+            # Also by its folder, because a thousand videos may each have a frame_0001.
+            for key in {stem, "/".join([*_steps(file.rpartition("/")[0])[-1:], stem])}:
+                self._by_stem.setdefault(key, []).append(file)
         self._listed: dict[str, set[str]] = {}
         self._folders: list[tuple[tuple[str, ...], str]] = []
         self._declared: dict[str, set[str]] = {}  # by the folder that the declarations govern
@@ -87,7 +92,8 @@ class Parts:
     def _named(self, name: str, prefix: str) -> list[str]:
         folder, _, base = name.rpartition("/")
         stem = split_name(base)[0] if is_image(base) or split_name(base)[1] in (".xml", ".txt") else base
-        files = [file for file in self._by_stem.get(fold(stem), []) if file.startswith(prefix)]
+        files = self._by_stem.get("/".join([*_steps(folder)[-1:], fold(stem)])) or self._by_stem.get(fold(stem), [])
+        files = [file for file in files if file.startswith(prefix)]
         if len(files) < 2 or not folder:
             return files
         shared = [_shared_tail(_steps(folder), _steps(file.rpartition("/")[0])) for file in files]
@@ -109,8 +115,10 @@ class Parts:
         steps = _steps(folder)
         within = [(len(outer), part) for outer, part in self._folders if steps[: len(outer)] == outer]
         if within:
-            return frozenset(part for depth, part in within if depth == max(within)[0])
+            deepest = max(within)[0]
+            inner = part_of_folder("/".join(steps[deepest:]))  # `train: .` does not make test/ training data
+            return frozenset([inner] if inner in HELD_OUT else [part for depth, part in within if depth == deepest])
         declared = {part for scope, parts in self._declared.items() if folder.startswith(scope) for part in parts}
         named = self.by_folder_name(folder)
-        rivals = {named} if named in ("valid", "test") else {"train", "trainval"}
+        rivals = {named} if named in HELD_OUT else {"train", "trainval"}
         return frozenset({UNLISTED if declared & rivals else named})

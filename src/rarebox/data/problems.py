@@ -13,6 +13,7 @@ KINDS = {
     "clipped": "boxes clipped to the image",
     "copied-image": "images that are copies of others",
     "duplicate": "duplicate boxes dropped",
+    "embedded-image": "images taken from inside their label files",
     "exif-assumed": "EXIF-rotated images whose boxes are taken to be upright",
     "exif-turned": "images whose boxes were turned upright",
     "formats-disagree": "images whose labels differ between formats",
@@ -27,6 +28,7 @@ KINDS = {
     "similar-classes": "files with class names that differ only in case",
     "size-from-image": "images with no declared size",
     "suspect": "files whose boxes seem to be in another form",
+    "two-images": "label files that name one image and are named after another",
     "unknown-file": "files in no known format",
     "unlabelled-image": "images with no labels left out",
     "unlisted": "folders with label files in no list",
@@ -34,7 +36,7 @@ KINDS = {
     "zero-area": "boxes with no area dropped",
 }
 # These may mean that the data is not what the user thinks it is.
-WORRYING = ("missing-image", "shared-image", "suspect", "unlisted", "wrong-size")
+WORRYING = ("missing-image", "shared-image", "suspect", "two-images", "unknown-file", "unlisted", "wrong-size")
 
 
 def describe(problem: Problem) -> str:

@@ -8,7 +8,7 @@ from rarebox.data.discovery import FORMATS, Source
 from rarebox.data.documents import read_json, read_xml
 from rarebox.data.formats import coco, cvat, labelme, voc, yolo
 from rarebox.data.formats.yolo_config import YoloConfig, config_in
-from rarebox.data.readings import Draft, Reading
+from rarebox.data.readings import FILE_PER_IMAGE, Draft, Reading
 from rarebox.data.records import Problem
 from rarebox.errors import RareboxError
 from rarebox.progress import track
@@ -25,16 +25,18 @@ def read_source(source: Source, parts: Collection[str]) -> tuple[list[Reading], 
         at_top = folder == folder.parent or folder in source.root.parents[LEVELS_ABOVE - 1 :]
         return source.config or config_in(folder) or (None if at_top else nearest_config(folder.parent))
 
+    agree = all(config.names == source.configs[0].names for config in source.configs)
+    only_config = source.configs[0] if source.configs and agree else None
     subsets: dict[str, list[str]] = {}
     for candidate in source.candidates:
         if not candidate.parts.isdisjoint(parts):
             subsets.setdefault(candidate.path, []).extend([] if candidate.subset is None else [candidate.subset])
-    drafts = {format: Draft(format, source.path) for format in ("voc", "labelme", "yolo")}  # type: ignore[arg-type]
+    drafts = {format: Draft(format, source.path) for format in FILE_PER_IMAGE}
     readings, passed_over = [], []
     for file in track(subsets, "Reading labels", len(subsets)):
         path, suffix = Path(file), file.rpartition(".")[2].lower()
         if suffix == "txt":
-            yolo.read_into(drafts["yolo"], path, nearest_config(path.parent))
+            yolo.read_into(drafts["yolo"], path, nearest_config(path.parent) or only_config)
         elif suffix == "xml":
             root = read_xml(path)
             if voc.recognises(root):

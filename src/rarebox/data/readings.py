@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rarebox.data.records import Problem
 
 Format = Literal["coco", "yolo", "voc", "labelme", "cvat"]
+FILE_PER_IMAGE: tuple[Format, ...] = ("voc", "labelme", "yolo")
 
 
 @dataclass(slots=True)
@@ -39,12 +40,13 @@ class Boxes:
     crowd: NDArray[np.bool_]  # (N,)
     difficult: NDArray[np.bool_]  # (N,)
     area: NDArray[np.float64] | None = None  # (N,)
+    angle: NDArray[np.float64] | None = None  # (N,) radians by which `xyxy` is still to be turned about its centre
 
     def __len__(self) -> int:
         return len(self.owner)
 
     def __getitem__(self, rows: NDArray[Any]) -> "Boxes":
-        return Boxes(*(None if column is None else column[rows] for column in vars(self).values()))  # type: ignore[arg-type]
+        return Boxes(**{name: column[rows] for name, column in vars(self).items() if column is not None})
 
 
 @dataclass
@@ -63,19 +65,19 @@ class Reading:
 
     @property
     def file_per_image(self) -> bool:
-        return self.format not in ("coco", "cvat")
+        return self.format in FILE_PER_IMAGE
 
     def names_in_use(self) -> list[str]:
         return [self.names[index] for index in np.flatnonzero(np.bincount(self.boxes.label))]
 
     def report(self, kind: str, entry: Entry, message: str, lost: Sequence[str] = (), fatal: bool = False) -> None:
-        self.problems.append(problem_with(entry, self.file_per_image, kind, message, lost, fatal))
+        self.problems.append(_problem(entry, self.format, kind, message, lost, fatal))
 
 
-def problem_with(
-    entry: Entry, own_file: bool, kind: str, message: str, lost: Sequence[str] = (), fatal: bool = False
+def _problem(
+    entry: Entry, format: Format, kind: str, message: str, lost: Sequence[str], fatal: bool = False
 ) -> Problem:
-    text = message if own_file else f"{entry.references[0]}: {message}"
+    text = message if format in FILE_PER_IMAGE else f"{entry.references[0]}: {message}"
     return Problem(kind, str(entry.file), text, tuple(lost), fatal)
 
 
@@ -100,7 +102,7 @@ class Draft:
 
     def skip_shape(self, name: str, shape: str) -> None:
         message = f"a {shape} of {name!r} encloses nothing, and is left out."
-        self.problems.append(problem_with(self.entries[-1], self.format != "cvat", "not-a-box", message, [name]))
+        self.problems.append(_problem(self.entries[-1], self.format, "not-a-box", message, [name]))
 
     def finish(self) -> Reading:
         table = np.array(self._rows, dtype=np.float64).reshape(-1, 8)

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from rarebox.data.formats.shapes import turned_box
 from rarebox.data.readings import Boxes, Reading
 from rarebox.data.records import Problem
 
@@ -14,6 +15,9 @@ def repair_boxes(reading: Reading) -> None:
     """Reorder, clip and drop the boxes of entries whose size is known, and report each."""
     sizes = np.array([entry.size_wh or (0, 0) for entry in reading.entries], dtype=np.float64).reshape(-1, 2)
     boxes = reading.boxes if sizes.all() else reading.boxes[sizes[reading.boxes.owner, 0] > 0]
+    if boxes.angle is not None:
+        for row in np.flatnonzero(boxes.angle):
+            boxes.xyxy[row] = turned_box(boxes.xyxy[row].tolist(), boxes.angle[row])
     written, limits = boxes.xyxy, np.tile(sizes, 2)[boxes.owner]
 
     def report(kind: str, which: NDArray[np.bool_], outcome: str, lost: bool = False) -> None:
@@ -34,7 +38,7 @@ def repair_boxes(reading: Reading) -> None:
     repaired = Boxes(boxes.owner, boxes.label, clipped, boxes.crowd, boxes.difficult, boxes.area)
     repeated = _repeats(repaired) & ~empty
     report("duplicate", repeated, "is there twice, and is kept once", lost=True)
-    reading.boxes = repaired[~(empty | repeated)]
+    reading.boxes = repaired[~(empty | repeated)] if empty.any() or repeated.any() else repaired
 
 
 def _has_no_area(xyxy: NDArray[np.float64]) -> NDArray[np.bool_]:

@@ -17,19 +17,19 @@ from rarebox.data.records import Problem, Sample
 from rarebox.errors import RareboxError
 
 Row = tuple[Any, ...]
-IMAGE, CATEGORY, AREA, CROWD, DIFFICULT, BBOX = range(6)
+IMAGE, CATEGORY, AREA, CROWD, DIFFICULT, DEGREES, BBOX = range(7)
 
 
 def compact(record: dict[str, Any]) -> Any:
     """Shrink an annotation to a row as soon as it is parsed, so that the file's outlines are never all in memory."""
-    if "category_id" not in record or "image_id" not in record or "file_name" in record:
+    if "category_id" not in record or "image_id" not in record or ("file_name" in record and "bbox" not in record):
         return record
     get = record.get
-    difficult = get("difficult") or get("ignore")
-    if isinstance(attributes := get("attributes"), dict):
-        difficult = difficult or attributes.get("difficult")
+    difficult, degrees = get("difficult") or get("ignore"), None
+    if isinstance(attributes := get("attributes"), dict):  # CVAT's
+        difficult, degrees = difficult or attributes.get("difficult"), attributes.get("rotation")
     bbox = get("bbox") or _outline_bbox(get("segmentation"))
-    return record["image_id"], record["category_id"], get("area"), get("iscrowd"), difficult, bbox
+    return record["image_id"], record["category_id"], get("area"), get("iscrowd"), difficult, degrees, bbox
 
 
 def _outline_bbox(polygons: Any) -> list[float] | None:
@@ -150,7 +150,9 @@ def _boxes(path: Path, rows: Any, entry_of: dict[Any, int], name_of: dict[Any, i
     with np.errstate(over="ignore"):
         area = _areas(column(AREA), xyxy[:, 2] * xyxy[:, 3])
         xyxy[:, 2:] += xyxy[:, :2]
-    return Boxes(owner, label, xyxy, _flags(column(CROWD)), _flags(column(DIFFICULT)), area)
+    degrees = column(DEGREES)
+    angle = np.radians([as_number(value or 0, path, "a `rotation`") for value in degrees]) if any(degrees) else None
+    return Boxes(owner, label, xyxy, _flags(column(CROWD)), _flags(column(DIFFICULT)), area, angle)
 
 
 def _bboxes(path: Path, rows: list[Row], bboxes: list[Any]) -> NDArray[np.float64]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
 from rarebox.data.documents import as_flag, as_name, as_number, as_size, decimal, xml_text
-from rarebox.data.formats.shapes import Shape, add_shapes, extent, turned_ellipse, turned_rectangle
+from rarebox.data.formats.shapes import Shape, add_shapes, extent, turned_box, turned_ellipse
 from rarebox.data.readings import Draft, Reading
 from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
@@ -70,8 +70,7 @@ def _box(element: Element, where: str) -> tuple[float, ...]:
 
     angle = math.radians(as_number(element.get("rotation") or 0, where, "`rotation`"))
     if element.tag == "box":
-        x0, y0, x1, y1 = numbers(*CORNERS)
-        return turned_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, angle) if angle else (x0, y0, x1, y1)
+        return turned_box(numbers(*CORNERS), angle)
     if element.tag == "ellipse":
         x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
         return turned_ellipse(x, y, rx, ry, angle)

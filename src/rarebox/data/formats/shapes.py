@@ -24,6 +24,11 @@ def turned_rectangle(x: float, y: float, width: float, height: float, radians: f
     return around(x, y, (width * cos + height * sin) / 2, (width * sin + height * cos) / 2)
 
 
+def turned_box(xyxy: Sequence[float], radians: float) -> Xyxy:
+    x0, y0, x1, y1 = xyxy
+    return turned_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, radians) if radians else (x0, y0, x1, y1)
+
+
 def turned_ellipse(x: float, y: float, rx: float, ry: float, radians: float) -> Xyxy:
     cos, sin = math.cos(radians), math.sin(radians)
     return around(x, y, math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos))

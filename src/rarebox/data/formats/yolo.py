@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from rarebox.data.documents import as_number, brief, read_lines
+from rarebox.data.documents import brief, read_lines
 from rarebox.data.formats.shapes import around, extent
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.data.readings import Draft
@@ -14,12 +14,13 @@ from rarebox.errors import RareboxError
 FORM = "Expected `class x_centre y_centre width height` or `class x y x y x y ...`, in fractions of the image"
 # A box may hang over the edge, but not by a whole image.
 LARGEST_FRACTION = 2
-_ROW = re.compile(r"[^\s,;]+([\s,;]+[-+]?\.?\d[\d.eE+-]*){3,}[\s,;]*")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 def looks_like_row(line: str) -> bool:
     """Tell label rows, faulty ones too, from prose and from lists of names."""
-    return _ROW.fullmatch(line) is not None
+    fields = re.split(r"[\s,;]+", line.strip(",;"))
+    return len(fields) > 3 and all(map(_NUMBER.fullmatch, fields[1:]))
 
 
 def read_into(draft: Draft, path: Path, config: YoloConfig | None) -> None:
@@ -33,14 +34,14 @@ def read_into(draft: Draft, path: Path, config: YoloConfig | None) -> None:
             raise RareboxError(f"{where}: no data.yaml, classes.txt or obj.names is near to name its classes. Add one.")
         if config.keypoint_values and len(fields) == 5 + config.keypoint_values:
             fields = fields[:5]
-        if len(fields) < 5 or len(fields) % 2 == 0 or any("," in field or ";" in field for field in fields):
+        if len(fields) < 5 or len(fields) % 2 == 0 or not all(map(_NUMBER.fullmatch, fields)):
             raise RareboxError(f"{where}: {brief(line)} is not a YOLO row. {FORM}, with spaces between.")
-        index, *values = (as_number(field, where, "a value") for field in fields)
-        if max(map(abs, values)) > LARGEST_FRACTION:
+        index, *values = map(float, fields)
+        if max(map(abs, values)) >= LARGEST_FRACTION:
             raise RareboxError(f"{where}: {brief(line)} seems to be in pixels. {FORM} from 0 to 1.")
         if index not in config.names:
             raise RareboxError(
-                f"{where}: class {fields[0]} is not in {config.file.name}, which lists "
+                f"{where}: class {index:g} is not in {config.file.name}, which lists "
                 f"{min(config.names)}-{max(config.names)}. Add its name there."
             )
         xyxy = around(values[0], values[1], values[2] / 2, values[3] / 2) if len(values) == 4 else extent(values)

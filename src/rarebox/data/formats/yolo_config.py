@@ -33,7 +33,7 @@ def read_config(path: Path) -> YoloConfig | None:
     """Return what a file says, or None if it names no classes."""
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml", ".data"):
-        if path.stat().st_size > MAX_TEXT_BYTES or b"names" not in read_bytes(path, MAX_TEXT_BYTES):
+        if path.stat().st_size > MAX_TEXT_BYTES or b"names" not in read_bytes(path, MAX_TEXT_BYTES).replace(b"\0", b""):
             return None
         return _from_settings(path, _darknet_settings(path) if suffix == ".data" else read_yaml(path))
     names = _listed_names(path)
@@ -107,9 +107,12 @@ def _resolve(bases: list[Path], written: str) -> Path | None:
     """Find a path that may have been written on another computer, or from another folder."""
     written = written.replace("\\", "/")
     steps = [step for step in written.split("/") if step not in ("", ".", "..")]
-    tails = ["/".join(steps[start:]) for start in range(len(steps))]
+    # A tail keeps the folder that names its part, or a missing test/images would be found as images.
+    last = max((start for start, step in enumerate(steps) if part_of_folder(step)), default=len(steps) - 1)
+    tails = ["/".join(steps[start:]) for start in range(last + 1)]
     # What is inside the folder goes first: Roboflow writes ../train/images for ./train/images.
-    order = [*tails[:-1], written, *tails[-1:]] if written.startswith("/") else [*tails[:1], written, *tails[1:]]
+    ahead = len(steps) - 1 if written.startswith("/") else 1
+    order = [*tails[:ahead], written, *tails[ahead:]]
     for candidate in (base / tail for tail in order for base in bases):
         try:
             if candidate.exists():
