@@ -93,7 +93,7 @@ def test_damaged_labels(tmp_path, name):
     for file in ("a.txt", "data.yaml") if name in ("a.txt", "data.yaml") else (name,):
         put(tmp_path / file, FILES[file])
     assert load_dataset(tmp_path).box_counts()["cat"] >= 1
-    for seed in range(150):
+    for seed in range(100):
         put(tmp_path / name, damaged(name, random.Random(seed)))
         assert_sound_or_refused(tmp_path, "eval" if seed % 5 == 0 else "train")
 

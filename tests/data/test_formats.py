@@ -168,6 +168,21 @@ def test_yolo_rows_and_names_as_they_come(folder, file, text):
     assert read(folder) == {"a.jpg": [("cat", BOX), ("no", (10, 20, 50, 60))]}
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"A.TXT": ROW, "Classes.TXT": "cat"},
+        {"a.jpg.txt": ROW, "DATA.YML": "names: [cat]"},
+        {"a.XML": voc("a")},
+        {"X.JSON": coco(CAT)},
+    ],
+)
+def test_label_file_names_in_any_case(folder, files):
+    for name, content in files.items():
+        put(folder / name, content)
+    assert read(folder) == CAT
+
+
 def test_yolo_keypoints_are_not_a_polygon(folder):
     put(folder / "data.yaml", "names: [cat]\nkpt_shape: [2, 3]")
     put(folder / "a.txt", f"{ROW} 0.9 0.9 1 0.1 0.1 1")

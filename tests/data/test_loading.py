@@ -70,7 +70,7 @@ def test_classes_match_by_name_and_each_source_labels_its_own(tmp_path):
 
 def test_model_spelling_wins(tmp_path):
     dataset = load_dataset(
-        coco_with_images(tmp_path / "x.json", {"a.jpg": [("car ", BOX)]}), known_classes=["Car", "x"]
+        coco_with_images(tmp_path / "x.json", {"a.jpg": [("\ufeffcar ", BOX)]}), known_classes=["Car", "x"]
     )
     assert (dataset.classes, dataset.category_ids, dataset.samples[0].labelled) == (("Car",), {"Car": 0}, {"Car"})
 

@@ -1,8 +1,9 @@
 import logging
+import re
 from pathlib import Path
 
 import pytest
-from data.builders import BOX, ROW, coco_with_images, kinds, picture, put, voc, voc_pair
+from data.builders import BOX, ROW, coco_with_images, kinds, picture, put, read, voc, voc_pair
 
 from rarebox.data.loading import load_dataset
 from rarebox.errors import RareboxError
@@ -26,6 +27,17 @@ def coco_files(root):
     for name, stem in (("instances_train2017", "a"), ("val", "b"), ("petsTest", "c")):
         coco_with_images(root / f"{name}.json", {f"{stem}.jpg": [("cat", BOX)]})
     coco_with_images(root / "trainval.json", {"a.jpg": [("cat", BOX)], "b.jpg": [("cat", BOX)]})
+
+
+def one_coco_file(root):
+    images = ("train/a.jpg", "valid/b.jpg", "test/c.jpg")
+    coco_with_images(root / "annotations.json", {image: [(image, BOX)] for image in reversed(images)})
+
+
+def labels_in_one_folder(root):
+    for part, stem in (("train", "a"), ("valid", "b"), ("test", "c")):
+        picture(root / "images" / part / f"{stem}.jpg")
+        put(root / "annotations" / f"{stem}.xml", voc(f"{stem}.jpg"))
 
 
 def roboflow(root):
@@ -87,6 +99,8 @@ def cvat_project(root):
     [
         (folders, ""),
         (coco_files, ""),
+        (one_coco_file, ""),
+        (labels_in_one_folder, ""),
         (roboflow, "data.yaml"),
         (oddly_named, "data.yaml"),
         (elsewhere, "data.yaml"),
@@ -101,8 +115,14 @@ def test_training_never_sees_the_held_out_parts(tmp_path, caplog, layout, file):
     caplog.set_level(logging.INFO, "rarebox")
     for source in (tmp_path / "data", tmp_path / "data" / file):
         assert [stems(source, purpose) for purpose in ("train", "eval", "all")] == [["a"], ["c"], ["a", "b", "c"]]
-        assert load_dataset(source).problems == []
-    assert "taking the train part, and leaving out the valid part" in caplog.text
+        assert {problem.kind for problem in load_dataset(source).problems} <= {"found-by-name"}
+    assert re.search("taking the train part.*, and leaving out the valid part", caplog.text)
+
+
+def test_boxes_stay_with_their_images_when_one_file_spans_parts(tmp_path):
+    one_coco_file(tmp_path)
+    assert read(tmp_path) == {"train/a.jpg": [("train/a.jpg", BOX)]}
+    assert len(read(tmp_path / "annotations.json")) == 3
 
 
 def test_list_can_be_the_data(tmp_path):

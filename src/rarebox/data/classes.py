@@ -17,7 +17,7 @@ def tidy(name: str) -> str:
 
 def class_key(name: str) -> str:
     """Return what two spellings of one class have in common. Single letters keep their case: K is not k."""
-    name = tidy(name)
+    name = tidy("".join(c for c in name if c.isprintable() or c.isspace()))
     return name.casefold() if len(name) > 1 else name
 
 

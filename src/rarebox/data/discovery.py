@@ -9,7 +9,7 @@ from rarebox.data.documents import read_json, read_xml
 from rarebox.data.formats import coco, cvat, yolo, yolo_config
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.data.limits import MEGABYTE
-from rarebox.data.parts import PART_WORDS, UNSPLIT, Parts, part_of_file, part_of_folder
+from rarebox.data.parts import PART_WORDS, UNLISTED, UNSPLIT, Parts, part_of_file, part_of_folder
 from rarebox.data.records import Problem
 from rarebox.data.tree import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, split_name, walk
 from rarebox.errors import RareboxError
@@ -28,6 +28,7 @@ class Candidate:
     path: str
     parts: frozenset[str]
     subset: str | None = None  # of a CVAT project
+    spans_parts: bool = False  # whether each of its images goes with the part of its own folder or list
 
 
 @dataclass
@@ -42,6 +43,10 @@ class Source:
     configs: list[YoloConfig] = field(default_factory=list)  # all that its folders hold
     problems: list[Problem] = field(default_factory=list)
     is_one_file: bool = False
+
+    @property
+    def parts(self) -> frozenset[str]:
+        return frozenset().union(*{candidate.parts for candidate in self.candidates})
 
 
 def existing_path(given: StrPath) -> Path:
@@ -132,17 +137,31 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
         if (part := _part_of_list(path)) and not declared:
             parts.declare_list(part, path, _scope_of_list(path))
     source.images = {image: parts.of(image) for image in images}
-    for file in labels:
-        stem, suffix = split_name(file)
-        if suffix != ".txt" and fold(stem) not in stems and not parts.by_folder_name(file):
-            if subsets := _cvat_subsets(file):
-                source.candidates += subsets
-                continue
-            if (part := part_of_file(stem)) and _labels_many_images(file):
-                source.candidates.append(Candidate(file, frozenset({part})))
-                continue
-        source.candidates.append(Candidate(file, parts.of(file)))
+    source.candidates = list(_candidates(labels, parts, source.images))
     return source
+
+
+def _candidates(labels: list[str], parts: Parts, images: dict[str, frozenset[str]]) -> Iterator[Candidate]:
+    """Give each file its parts. One that is in none by its place or its name follows its images."""
+    by_stem: dict[str, frozenset[str]] = {}
+    for image, own in images.items():
+        key = fold(split_name(image)[0])
+        by_stem[key] = by_stem[key] | own if key in by_stem else own
+    of_images = frozenset({UNSPLIT}).union(*set(images.values()))
+    for file in labels:
+        (stem, suffix), own = split_name(file), parts.of(file)
+        namesakes = by_stem.get(fold(stem), frozenset())
+        may_label_many = suffix != ".txt" and not namesakes and not parts.by_folder_name(file)
+        if own == {UNSPLIT} and namesakes and UNSPLIT not in namesakes:
+            yield Candidate(file, namesakes)
+        elif may_label_many and (subsets := _cvat_subsets(file)):
+            yield from subsets
+        elif may_label_many and (part := part_of_file(stem)) and _labels_many_images(file):
+            yield Candidate(file, frozenset({part}))
+        elif may_label_many and own <= {UNSPLIT, UNLISTED} and len(of_images) > 1 and _labels_many_images(file):
+            yield Candidate(file, of_images, spans_parts=True)
+        else:
+            yield Candidate(file, own)
 
 
 def _sort_label_files(files: list[str], image_stems: set[str], has_config: bool) -> tuple[list[str], list[str]]:

@@ -1,7 +1,8 @@
 """Labels as their files declare them, before images are found and boxes repaired. N: boxes of one reading."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -69,6 +70,12 @@ class Reading:
 
     def names_in_use(self) -> list[str]:
         return [self.names[index] for index in np.flatnonzero(np.bincount(self.boxes.label))]
+
+    def keep_entries(self, wanted: list[bool]) -> None:
+        mask = np.array(wanted, dtype=np.bool_)
+        boxes = self.boxes[mask[self.boxes.owner]]
+        self.boxes = replace(boxes, owner=(mask.cumsum() - 1)[boxes.owner])
+        self.entries = list(compress(self.entries, wanted))
 
     def report(self, kind: str, entry: Entry, message: str, lost: Sequence[str] = (), fatal: bool = False) -> None:
         self.problems.append(_problem(entry, self.format, kind, message, lost, fatal))

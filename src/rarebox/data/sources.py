@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rarebox.data.classes import unify_names
 from rarebox.data.discovery import Source, discover, existing_path
-from rarebox.data.loading import collector_paused, images_folder, parts_in
+from rarebox.data.loading import collector_paused, images_folder
 from rarebox.data.locating import Finder
 from rarebox.data.merging import drop_clashing_ids, merged_category_ids
 from rarebox.data.readers import read_source
@@ -61,7 +61,7 @@ def list_images(source: StrPath, *, images: StrPath | None = None) -> ImageList:
 def _read(path: Path) -> tuple[Source, list[Reading]]:
     try:
         source = discover(path)
-        return source, read_source(source, parts_in(source))[0]
+        return source, read_source(source, source.parts)[0]
     except RareboxError as error:
         images = list(filter(is_image, walk(path))) if path.is_dir() else []
         if not images:
