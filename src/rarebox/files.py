@@ -3,13 +3,18 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from rarebox.errors import RareboxError
 
 StrPath = str | os.PathLike[str]
+
+
+def flattened(arguments: Sequence[StrPath | Sequence[StrPath]]) -> list[StrPath]:
+    """Return the paths of a function's arguments, each of which is a path or a list of them."""
+    return [path for given in arguments for path in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 @contextmanager
@@ -30,10 +35,13 @@ def _staged(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_file(target: Path) -> Iterator[Path]:
-    """Yield a path to write to, which replaces `target` if the block ends well."""
+def atomic_file(target: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a path to write to, which replaces `target` if the block ends well. A durable file outlasts a power cut."""
     with _staged(target) as draft:
         yield draft
+        if durable:
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
 
 
 def require_unused(target: Path) -> None:

@@ -1,27 +1,46 @@
 """The command line: it parses, calls and prints."""
 
+import io
+import os
 import sys
 
 from cyclopts import App
 
-from rarebox.cli import data, evaluation
+from rarebox.cli import data, evaluation, training, use
 from rarebox.cli.terminal import reporting, say
 from rarebox.errors import RareboxError
 
 
 def build_app() -> App:
-    app = App(name="rarebox", help="One object detector for classes with thousands of boxes and classes with five.")
-    app.command(data.check)
-    app.command(data.split)
-    app.command(evaluation.eval)
-    app.command(evaluation.benchmark)
+    summary = "One object detector for classes with thousands of boxes and classes with five."
+    app = App(name="rarebox", help=summary, suppress_keyboard_interrupt=False)
+    commands = [
+        training.demo,
+        data.check,
+        training.train,
+        use.predict,
+        evaluation.eval,
+        data.split,
+        evaluation.benchmark,
+        training.cache,
+    ]
+    for place, command in enumerate(commands):
+        app.command(command, sort_key=place)  # type: ignore[call-overload]
     return app
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with reporting():
             build_app()(arguments)
     except RareboxError as error:
         say(f"error: {error}")
         sys.exit(1)
+    except KeyboardInterrupt:
+        say("Interrupted. The same command again continues a training run from its last checkpoint.")
+        sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

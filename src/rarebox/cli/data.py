@@ -5,9 +5,8 @@ from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from cyclopts import Parameter
-
 import rarebox
+from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import show, show_table
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ def check(
     images: Path | None = None,
     sheet: Path | None = None,
     open_images: bool = True,
-    json: Annotated[bool, Parameter(negative="")] = False,
+    json: Flag = False,
 ) -> None:
     """Show what training would see: classes, box sizes, repairs and problems.
 
@@ -79,7 +78,7 @@ def split(
     data: Path,
     /,
     *,
-    novel: Annotated[list[str], Parameter(consume_multiple=True, negative="", json_list=False)],
+    novel: Annotated[list[str], Several],
     shots: int,
     out: Path,
     seed: int = 0,

@@ -8,17 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 
 import rarebox
+from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import show, show_table
 
 if TYPE_CHECKING:
     from rarebox.evaluation.protocols.summary import Row
     from rarebox.evaluation.scores import Scores
 
-Several = Parameter(consume_multiple=True, negative=(), json_list=False)
-Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
 
-
-def _show_scores(scores: "Scores") -> None:
+def show_scores(scores: "Scores") -> None:
     from rarebox.evaluation.scores import THRESHOLDS_OF, as_text
 
     def figures(classes: list[str]) -> list[object]:
@@ -84,7 +82,7 @@ def eval(
     if json:
         print(json_format.dumps(scores.to_dict(), indent=1))
     else:
-        _show_scores(scores)
+        show_scores(scores)
 
 
 def _show_rows(rows: list["Row"]) -> None:

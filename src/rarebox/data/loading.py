@@ -1,7 +1,6 @@
 """From DATA arguments to a dataset: find, read, respell, locate, size, repair and merge."""
 
 import gc
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +16,7 @@ from rarebox.data.repairs import repair_boxes
 from rarebox.data.selection import Purpose, select, select_for
 from rarebox.data.sizing import fit_to_images, inspect_all
 from rarebox.errors import RareboxError
-from rarebox.files import StrPath
+from rarebox.files import StrPath, flattened
 
 
 def load_dataset(
@@ -42,8 +41,7 @@ def load_dataset(
 
 
 def discover_all(*sources: StrPath | Sequence[StrPath]) -> list[Source]:
-    paths = [path for given in sources for path in ([given] if isinstance(given, str | os.PathLike) else given)]
-    if not paths:
+    if not (paths := flattened(sources)):
         raise RareboxError(f"No data was given. Give {FORMATS}, or a folder that holds them.")
     return [discover(path) for path in dict.fromkeys(map(existing_path, paths))]
 

@@ -14,7 +14,7 @@ from rarebox.data.records import Problem
 from rarebox.errors import RareboxError
 from rarebox.progress import log
 
-Purpose = Literal["train", "eval", "all"]
+Purpose = Literal["train", "val", "eval", "all"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,10 @@ def select_for(source: Source, purpose: Purpose, images: Path | None, open_image
     training = present - HELD_OUT - {UNLISTED} - ({"trainval"} if "train" in present else set())
     choices = {"train": [training], "eval": [present & {"test"}, present & {"valid"}, training], "all": [present]}
     best = None
+    # Training chooses its thresholds by validation data, so that is never the test part.
+    choices["val"] = [present & {"valid"} or present & {UNSPLIT}]
+    if purpose == "val" and not choices["val"][0]:
+        raise RareboxError(f"{source.path}: has no validation part. Give --val the folder or file to validate on.")
     for parts in filter(None, choices[purpose]):
         if best and not parts & HELD_OUT:
             break

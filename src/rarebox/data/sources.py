@@ -1,5 +1,7 @@
 """The images that a SOURCE argument stands for."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -56,6 +58,24 @@ def list_images(source: StrPath, *, images: StrPath | None = None) -> ImageList:
     return ImageList(
         entries if found.is_one_file else sorted(entries, key=lambda e: e.name), merged_category_ids(readings)
     )
+
+
+def list_all(sources: Sequence[StrPath], *, images: StrPath | None = None) -> ImageList:
+    """List several sources' images, each once. Ids and names stay the sources' own unless they would clash."""
+    if not sources:
+        raise RareboxError("No SOURCE was given. Give an image, a folder of images or an annotation file.")
+    lists = [list_images(source, images=images) for source in sources]
+    if len(lists) == 1:
+        return lists[0]
+    entries = list({entry.path.resolve(): entry for listed in lists for entry in listed.entries}.values())
+    names, ids = Counter(entry.name for entry in entries), {entry.id for entry in entries}
+    own_ids = None not in ids and len(ids) == len(entries)
+    entries = [
+        ListedImage(e.path, e.name if names[e.name] == 1 else e.path.as_posix(), e.id if own_ids else None)
+        for e in entries
+    ]
+    agreed = all(listed.category_ids == lists[0].category_ids for listed in lists)
+    return ImageList(entries, lists[0].category_ids if agreed else {})
 
 
 def _read(path: Path) -> tuple[Source, list[Reading]]:

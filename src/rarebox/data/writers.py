@@ -53,7 +53,7 @@ def _copied(samples: Iterable[Sample], images: Path) -> Iterator[Sample]:
     numbers: dict[str, Iterator[int]] = {}
     for sample in samples:
         as_it_is = is_image(sample.path.name)
-        wanted, suffix = _safe_stem(sample.name), sample.path.suffix if as_it_is else ".png"
+        wanted, suffix = safe_stem(sample.name), sample.path.suffix if as_it_is else ".png"
         choices = chain([wanted], (f"{wanted}-{number}" for number in numbers.setdefault(fold(wanted), count(2))))
         # A label file finds its image by stem or by whole name, so neither may be used twice.
         stem = next(stem for stem in choices if taken.isdisjoint((fold(stem), fold(stem + suffix))))
@@ -68,7 +68,7 @@ def _copied(samples: Iterable[Sample], images: Path) -> Iterator[Sample]:
         yield replace(sample, path=copy, name=copy.name)
 
 
-def _safe_stem(name: str) -> str:
+def safe_stem(name: str) -> str:
     base = name.replace("\\", "/").rpartition("/")[2]
     stem = _UNSAFE.sub("_", split_name(base)[0] if is_image(base) else base)
     return re.sub(r"^[\s.]+|[\s.]+$", "", stem.encode()[:LONGEST_STEM_BYTES].decode(errors="ignore")) or "image"

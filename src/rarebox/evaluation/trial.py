@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from rarebox.card import Card
+from rarebox.card import DIGEST_LENGTH, Card
 from rarebox.data.classes import class_key
 from rarebox.data.records import Dataset
 from rarebox.detections import Detections
@@ -13,8 +13,6 @@ from rarebox.evaluation.metrics import evaluate
 from rarebox.evaluation.pairing import Metric
 from rarebox.evaluation.scores import Scores
 from rarebox.progress import track
-
-DIGEST_LENGTH = 16
 
 
 @runtime_checkable

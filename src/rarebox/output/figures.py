@@ -13,12 +13,11 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
+from rarebox.card import GEOMETRY_FILE, LOG_FILE
 from rarebox.errors import RareboxError
 from rarebox.files import StrPath
 from rarebox.output.drawing import legible
 
-GEOMETRY_FILE = "geometry.json"
-LOG_FILE = "log.jsonl"
 BLUE, ORANGE = "#2563a8", "#c8590a"
 WIDTH_INCHES = 5.2
 LONGEST_NAME = 22

@@ -1,0 +1,133 @@
+"""Few-shot tasks as `rarebox split` writes them, and the figures that the benchmarks report."""
+
+import argparse
+import json
+import statistics
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from rarebox.card import Card
+from rarebox.cli.terminal import show_table
+from rarebox.data.loading import load_dataset
+from rarebox.data.records import Dataset
+from rarebox.detections import Detections
+from rarebox.evaluation.metrics import evaluate
+from rarebox.evaluation.trial import detect_all
+from rarebox.model.detector import Detector
+from rarebox.model.hardware import choose_device
+from rarebox.model.storage import as_model, load_detector
+from rarebox.training.features import FeatureCache
+from rarebox.training.validation import f1_curve
+from rarebox.training.views import Piece, View
+
+ACCURACY = ("bAP50", "nAP50", "bAP", "nAP")
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def base(self) -> Path:
+        return self.folder / "base.json"
+
+    def shots(self, count: int, seed: int) -> Path:
+        return self.folder / f"shots-{count}-seed{seed}.json"
+
+    @cached_property
+    def test(self) -> Dataset:
+        return load_dataset(self.folder / "test.json", purpose="eval")
+
+    @cached_property
+    def novel(self) -> tuple[str, ...]:
+        return load_dataset(min(self.folder.glob("shots-*.json")), open_images=False).classes
+
+    def accuracy(self, found: list[Detections]) -> dict[str, float]:
+        scores = evaluate(self.test, found, novel=self.novel).to_dict()
+        return {key: scores["base" if key[0] == "b" else "novel"][key[1:]] for key in ACCURACY}
+
+    def f1(self, found: list[Detections], thresholds: dict[str, float]) -> dict[str, float]:
+        """Return F1 at the model's thresholds as a percentage of the best threshold's, for base and novel classes."""
+        shipped, figures = [one.filter(min_score=thresholds) for one in found], {}
+        for key, group in (("bF1", set(self.test.classes) - set(self.novel)), ("nF1", set(self.novel))):
+            curve, own = (f1_curve(self.test, part, group)[1] for part in (found, shipped))
+            figures[key] = 100 * (own[-1] if len(own) else 0) / max(curve.max(initial=0), 1e-9)
+        return figures
+
+    def detect(self, card: Card, detector: Detector) -> list[Detections]:
+        """Return what `eval` would find, but keep the test images' features, since many models share them."""
+        if card.settings["preset"] == "paper" or card.settings["tile"]:
+            return detect_all(as_model(card, detector), self.test)
+        device, samples, found = choose_device(), self.test.samples, []
+        views = [View.of(Piece(s, (0, 0, *s.size_wh), card.working_size.of(s.size_wh))) for s in samples]
+        for view, features in FeatureCache(detector.to(device).eval().backbone, device).read(views):
+            with torch.no_grad():
+                boxes, scores, classes = (p[0].cpu() for p in detector.detect(features[None], view.size_wh[::-1]))
+            boxes = boxes * (torch.tensor(view.pieces[0].sample.size_wh) / torch.tensor(view.size_wh)).repeat(2)
+            labels = tuple(card.classes[number] for number in classes)
+            found.append(Detections(boxes.numpy(), scores.numpy(), labels, tuple(card.classes))[scores.numpy() > 0])
+        return found
+
+    def score(self, model: Path) -> dict[str, float]:
+        card, detector = load_detector(model)
+        found = self.detect(card, detector)
+        return self.accuracy(found) | self.f1(found, card.thresholds)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("tasks", type=Path, nargs="+", help="tasks, or folders of tasks")
+    arguments.add_argument("--out", type=Path, required=True, help="keeps models and figures, so that runs continue")
+    arguments.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    return arguments
+
+
+def find_tasks(paths: list[Path]) -> list[Task]:
+    return [
+        Task(base.parent) for path in paths for base in sorted([*path.glob("base.json"), *path.glob("*/base.json")])
+    ]
+
+
+class Ledger:
+    """The figures measured so far, a JSON line each. Several processes may add to it."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.path = path
+
+    def rows(self) -> list[dict]:
+        return [json.loads(line) for line in self.path.read_text().splitlines()] if self.path.exists() else []
+
+    def get(self, name: str, task: Task, seed: int) -> dict | None:
+        return next((r for r in self.rows() if (r["name"], r["task"], r["seed"]) == (name, task.name, seed)), None)
+
+    def add(self, name: str, task: Task, seed: int, figures: dict[str, float]) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps({"name": name, "task": task.name, "seed": seed} | figures) + "\n")
+
+    def show(self, columns: tuple[str, ...], *, by_task: bool = True) -> None:
+        """Print means over seeds with their standard deviation, of each task and of the mean over the tasks."""
+        rows, table = self.rows(), []
+        for name in dict.fromkeys(row["name"] for row in rows):
+            own = [row for row in rows if row["name"] == name]
+            tasks = sorted({row["task"] for row in own})
+            for group in [*([task] for task in tasks if by_task and len(tasks) > 1), tasks]:
+                seeds = set.intersection(*({r["seed"] for r in own if r["task"] == task} for task in group))
+                by_seed = [[r for r in own if r["task"] in group and r["seed"] == seed] for seed in seeds]
+                title = group[0] if len(group) == 1 else f"mean of {len(group)}"
+                table.append([name, title, len(seeds), *(_summary(by_seed, column) for column in columns)])
+        show_table(["run", "task", "seeds", *columns], table)
+
+
+def _summary(by_seed: list[list[dict]], column: str) -> str:
+    if not by_seed or any(row.get(column) is None for rows in by_seed for row in rows):
+        return "–"
+    means = [statistics.mean(row[column] for row in rows) for rows in by_seed]
+    return f"{statistics.mean(means):.1f}" + (f" ± {statistics.stdev(means):.1f}" if len(means) > 1 else "")

@@ -1,0 +1,63 @@
+"""The feature cache's folder and its size limit, which can be seen and cleared without torch."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from rarebox.errors import RareboxError
+
+DEFAULT_LIMIT_GB = 20.0
+ENTRY_SUFFIX = ".rarebox-features"
+
+
+@dataclass(frozen=True)
+class CacheUsage:
+    folder: Path
+    entries: int
+    bytes: int
+    limit_bytes: int
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("RAREBOX_CACHE") or user_cache_path("rarebox"))
+
+
+def limit_bytes() -> int:
+    text = os.environ.get("RAREBOX_CACHE_GB") or DEFAULT_LIMIT_GB
+    try:
+        return max(0, int(float(text) * 1e9))
+    except (ValueError, OverflowError) as error:
+        raise RareboxError(f"RAREBOX_CACHE_GB={text}: expected a number of gigabytes.") from error
+
+
+def _entries() -> list[tuple[float, int, Path]]:
+    """Return when each entry was last used, its size and its path, oldest first. Other files are never touched."""
+    found = []
+    for path in cache_folder().glob(f"*{ENTRY_SUFFIX}"):
+        with suppress(FileNotFoundError):  # another run is trimming too
+            facts = path.stat()
+            found.append((facts.st_mtime, facts.st_size, path))
+    return sorted(found)
+
+
+def usage() -> CacheUsage:
+    entries = _entries()
+    return CacheUsage(cache_folder(), len(entries), sum(size for _, size, _ in entries), limit_bytes())
+
+
+def trim(to_bytes: int, used_before: float = float("inf")) -> int:
+    """Delete the entries longest unused until the rest fit, but none used since that time. Return the bytes left."""
+    entries = _entries()
+    total = sum(size for _, size, _ in entries)
+    for used, size, path in entries:
+        if (total <= to_bytes and size) or used >= used_before:
+            break
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise RareboxError(f"{path}: cannot be deleted: {error.strerror}.") from error
+        total -= size
+    return total

@@ -1,0 +1,41 @@
+"""The commands that use a model."""
+
+from pathlib import Path
+from typing import Literal
+
+import rarebox
+from rarebox.cli.terminal import show, show_table
+from rarebox.errors import RareboxError
+
+
+def predict(
+    model: Path,
+    /,
+    *sources: Path,
+    out: Path,
+    min_score: float | None = None,
+    draw: bool = True,
+    format: Literal["coco", "yolo", "voc", "labelme", "cvat"] | None = None,
+    tile: int | None = None,
+    images: Path | None = None,
+) -> None:
+    """Detect objects, and write detections.json and drawn pictures.
+
+    Args:
+        model: A model folder or an ONNX file.
+        sources: Images, folders, videos or annotation files.
+        out: A new folder for the results.
+        min_score: Replaces the model's own thresholds. 0 keeps every box, as computing AP requires.
+        draw: Draw the boxes on copies of the images.
+        format: Also write the boxes as labels, with copies of the images.
+        tile: Look at large images in overlapping squares of this many pixels.
+        images: The folder of an annotation file's images, if they are elsewhere.
+    """
+    result = rarebox.predict(
+        model, *sources, out=out, min_score=min_score, draw=draw, format=format, tile=tile, images=images
+    )
+    if result.boxes:
+        show_table(["class", "boxes"], sorted(result.boxes.items(), key=lambda item: -item[1]))
+    show(f"{sum(result.boxes.values()):,} boxes in {result.images:,} images. The results are in {out}")
+    if result.failures:
+        raise RareboxError(f"Left out as unreadable: {len(result.failures):,}. The first: {result.failures[0]}")

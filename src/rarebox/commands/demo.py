@@ -1,0 +1,34 @@
+"""`rarebox demo`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import rarebox
+from rarebox.commands.predict import DRAWN_FOLDER
+from rarebox.data.scenes import write_task
+from rarebox.evaluation.scores import Scores
+from rarebox.files import StrPath, atomic_folder
+from rarebox.outfolder import earlier_result, write_receipt
+
+SIDE = 224
+DEFAULT_FOLDER = "rarebox-demo"
+
+
+@dataclass(frozen=True)
+class Demo:
+    scores: Scores
+    model: Path
+    pictures: Path
+
+
+def demo(*, out: StrPath = DEFAULT_FOLDER) -> Demo:
+    """Draw scenes of three common shapes and five stars, train on them, and detect in scenes that are new."""
+    folder, description = Path(out), {"command": "demo"}
+    if earlier_result(folder, description) is None:
+        with atomic_folder(folder) as draft:
+            write_task(draft / "data", ["disc", "square", "triangle"], "star", scenes=60, tests=24, side=SIDE)
+            write_receipt(draft, description, {})
+    base, shots, test = (folder / "data" / f"{name}.json" for name in ("base", "shots", "test"))
+    model = rarebox.train(base, shots, out=folder / "model", image_size=SIDE, effort=0.4)
+    rarebox.predict(model, test, out=folder / "found")
+    return Demo(rarebox.eval(model, test), folder / "model", folder / "found" / DRAWN_FOLDER)

@@ -1,0 +1,69 @@
+"""`rarebox train`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import rarebox
+from rarebox.data.inputs import load_training_data, log_classes
+from rarebox.data.loading import load_dataset
+from rarebox.data.records import Dataset
+from rarebox.errors import RareboxError
+from rarebox.files import StrPath, flattened
+from rarebox.inference import Model
+from rarebox.methods import stages_of
+from rarebox.outfolder import describe_run, is_finished
+from rarebox.progress import log
+from rarebox.settings import Method, Preset, read_config, settings_from
+
+
+def _held_out(val: StrPath, images: StrPath | None, training: Dataset) -> Dataset:
+    """Return the validation data, less any image that is also trained on."""
+    held_out = load_dataset(val, images=images, purpose="val", known_classes=training.classes)
+    seen = {sample.digest for sample in training.samples}
+    unseen = [sample for sample in held_out.samples if sample.digest not in seen]
+    if not any(sample.labels for sample in unseen):
+        raise RareboxError(f"{val}: has no boxes outside the training images, so it cannot serve as --val.")
+    if shared := len(held_out.samples) - len(unseen):
+        log.warning(f"{val}: {shared} of its images are also trained on, and are left out of validation.")
+    held_out.samples[:] = unseen
+    return held_out
+
+
+def train(
+    *data: StrPath | Sequence[StrPath],
+    out: StrPath,
+    val: StrPath | None = None,
+    preset: Preset | None = None,
+    method: Method | None = None,
+    backbone: str | None = None,
+    image_size: int | None = None,
+    effort: float | None = None,
+    seed: int | None = None,
+    config: StrPath | Mapping[str, Any] | None = None,
+    images: StrPath | None = None,
+    tensorboard: bool = False,
+) -> Model:
+    """Train a detector on the merged sources, save it as the folder `out`, and return it.
+
+    An argument that is given wins over `config`, which is a TOML file or a mapping of `Settings` fields. The same
+    call again continues an unfinished run, or returns the finished model.
+    """
+    given = {"preset": preset, "method": method, "image_size": image_size, "effort": effort, "seed": seed}
+    given |= {"backbone": backbone and str(backbone)}
+    settings = settings_from(read_config(config) | {k: v for k, v in given.items() if v is not None}, "train")
+    stages_of(settings)
+    dataset = load_training_data(data, images)
+    if not dataset.classes:
+        raise RareboxError(f"{', '.join(map(str, flattened(data)))}: no boxes, so there is nothing to learn.")
+    log_classes(dataset.box_counts(), len(dataset.samples))
+    held_out = None if val is None else _held_out(val, images, dataset)
+    description = describe_run(asdict(settings), data=dataset, val=held_out)
+    if is_finished(Path(out), description):
+        log.info(f"{out}: this run is finished already.")
+    else:
+        from rarebox.training.pipeline import train_model  # bad input is refused before torch is loaded
+
+        train_model(dataset, held_out, settings, Path(out), description, tensorboard=tensorboard)
+    return rarebox.load(out)

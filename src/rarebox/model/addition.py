@@ -1,0 +1,51 @@
+"""What `add` learns. It stands beside the trained head, which it never changes.
+
+B: images. K: regions. T: classes that `train` knew. A: classes to which `add` gave boxes. C: all classes.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rarebox.model.head import Classifier, RegionHead
+
+HIDDEN_WIDTH = 256
+FINDER_WIDTH = 64
+
+
+def small_trunk(width: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(width, HIDDEN_WIDTH), nn.ReLU())
+
+
+class Addition(nn.Module):
+    """A second head whose ETF is made anew, one size larger, whenever a class comes. So centres never run out.
+
+    Its outcomes are the T trained classes, the A added ones, a corrected false alarm and background. Only the middle
+    ones take effect. The rest of its belief is left to the trained head, whose softmax never gains a logit.
+    """
+
+    centre: Tensor
+    columns: Tensor
+
+    def __init__(self, width: int, trained: int, added: Sequence[int], patch_width: int | None) -> None:
+        super().__init__()
+        self.trained, self.classes = trained, max([trained, *(number + 1 for number in added)])
+        classifier = Classifier(HIDDEN_WIDTH, trained + len(added) + 1, "etf")
+        self.head = RegionHead(small_trunk(width), HIDDEN_WIDTH, classifier)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("columns", F.one_hot(torch.tensor(added, dtype=torch.long), self.classes).float())
+        # The proposer learned that unmarked objects are background, so added classes get an objectness of their own.
+        self.finder = None
+        if patch_width and added:
+            self.finder = nn.Sequential(nn.Linear(patch_width, FINDER_WIDTH), nn.GELU(), nn.Linear(FINDER_WIDTH, 4))
+
+    def inputs(self, described: Tensor) -> Tensor:
+        return F.normalize(described.float() - self.centre, dim=-1) * self.centre.shape[0] ** 0.5
+
+    def forward(self, described: Tensor) -> tuple[Tensor, Tensor]:
+        """Return (B, K, C) scores, and the (B, K, 1) share of belief that is left to the trained head."""
+        own = self.head(self.inputs(described)).logits.softmax(dim=-1)[..., self.trained : -1]
+        by_class = own @ F.pad(self.columns, (0, 0, 0, 1))
+        return by_class, (1 - own.sum(dim=-1, keepdim=True)).clamp(min=0)

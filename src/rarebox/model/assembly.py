@@ -1,0 +1,64 @@
+"""A preset's parts, put together."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from rarebox.framing import WorkingSize
+from rarebox.methods import centres_of
+from rarebox.model.addition import HIDDEN_WIDTH, Addition, small_trunk
+from rarebox.model.dense import CELL_WIDTH, DenseProposer
+from rarebox.model.detector import Detector, Selection
+from rarebox.model.head import Classifier, RegionHead
+from rarebox.model.pooling import MeanPooler
+from rarebox.model.pretrained import create_network
+from rarebox.model.vit import FrozenViT
+from rarebox.settings import Settings
+
+
+def build_head(settings: Settings, classes: int, trunk: nn.Sequential, width: int) -> RegionHead:
+    paper = settings.preset == "paper"
+    classifier = Classifier(
+        width,
+        classes,
+        centres_of(settings),
+        backgrounds=settings.background_centres,
+        learned_background=settings.learned_background,
+    )
+    return RegionHead(
+        trunk,
+        width,
+        classifier,
+        boxes_by_class=paper,
+        describing_layers=len(trunk) if paper else 0,
+        shared_feature=settings.shared_feature,
+        sigmoid=settings.method == "acsl",
+    )
+
+
+def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], weights: Path | None) -> Detector:
+    """Return an untrained detector. Without `weights`, its backbone is random too."""
+    assert settings.min_score is not None
+    most = settings.max_detections
+    vit = FrozenViT(create_network(backbone["architecture"], weights), backbone)
+    width = vit.width * len(vit.blocks)
+    pooler = MeanPooler(width, vit.patch)
+    head = build_head(settings, classes, small_trunk(pooler.whitening.width), HIDDEN_WIDTH)
+    selection = Selection(min(most, 1500), 3 * most, 0.3, settings.min_score, most)
+    return Detector(vit, DenseProposer(width, vit.patch), pooler, head, selection)
+
+
+def build_addition(detector: Detector, trained: int, added: list[int]) -> Addition:
+    """Return an untrained addition for the classes with those numbers."""
+    if isinstance(detector.proposer, DenseProposer):
+        patch_width = detector.proposer.reduction.width + 4 * CELL_WIDTH
+        return Addition(detector.pooler.whitening.width, trained, added, patch_width)
+    return Addition(detector.head.trunk[-2].out_features, trained, added, None)
+
+
+def working_size(settings: Settings, detector: Detector) -> WorkingSize:
+    assert settings.image_size is not None
+    if settings.preset == "paper":
+        return WorkingSize(settings.image_size, round(settings.image_size * 800 / 1333))
+    return WorkingSize(settings.image_size, multiple=detector.backbone.patch)

@@ -1,0 +1,70 @@
+"""Box arithmetic that broadcasts over leading dimensions. Boxes are xyxy."""
+
+import math
+
+import torch
+from torch import Tensor
+
+LARGEST_LOG_SCALE = math.log(1000 / 16)
+
+
+def sides(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2]).clamp(min=0)
+
+
+def area(boxes: Tensor) -> Tensor:
+    width, height = sides(boxes).unbind(-1)
+    return width * height
+
+
+def shared_area(one: Tensor, other: Tensor) -> Tensor:
+    # A side at a time: pairwise tables with a last dimension of 2 are several times slower on a CPU.
+    width = torch.minimum(one[..., 2], other[..., 2]) - torch.maximum(one[..., 0], other[..., 0])
+    height = torch.minimum(one[..., 3], other[..., 3]) - torch.maximum(one[..., 1], other[..., 1])
+    return width.clamp(min=0) * height.clamp(min=0)
+
+
+def iou(one: Tensor, other: Tensor) -> Tensor:
+    shared = shared_area(one, other)
+    return shared / (area(one) + area(other) - shared + 1e-6)
+
+
+def pairwise_iou(rows: Tensor, columns: Tensor) -> Tensor:
+    return iou(rows.unsqueeze(-2), columns.unsqueeze(-3))
+
+
+def share_inside(rows: Tensor, columns: Tensor) -> Tensor:
+    """Return how much of each row's box lies in each column's."""
+    return shared_area(rows.unsqueeze(-2), columns.unsqueeze(-3)) / (area(rows)[..., None] + 1e-6)
+
+
+def generalised_iou(one: Tensor, other: Tensor) -> Tensor:
+    shared = shared_area(one, other)
+    union = area(one) + area(other) - shared + 1e-6
+    corners = torch.minimum(one[..., :2], other[..., :2]), torch.maximum(one[..., 2:], other[..., 2:])
+    return shared / union - 1 + union / (area(torch.cat(corners, dim=-1)) + 1e-6)
+
+
+def clipped(boxes: Tensor, width: int, height: int) -> Tensor:
+    x0, y0, x1, y1 = boxes.clamp(min=0).unbind(-1)
+    return torch.stack([x0.clamp(max=width), y0.clamp(max=height), x1.clamp(max=width), y1.clamp(max=height)], dim=-1)
+
+
+def deltas_between(start: Tensor, end: Tensor, weights: tuple[float, float] = (10, 5)) -> Tensor:
+    """Return the shift of the centre in box sizes and the log of the change in size, each times its weight."""
+    size = sides(start).clamp(min=1e-3)
+    shift = (end[..., :2] + end[..., 2:] - start[..., :2] - start[..., 2:]) / 2 / size
+    return torch.cat([shift * weights[0], (sides(end).clamp(min=1e-3) / size).log() * weights[1]], dim=-1)
+
+
+def moved(start: Tensor, deltas: Tensor, weights: tuple[float, float] = (10, 5)) -> Tensor:
+    """Undo `deltas_between`."""
+    size = sides(start)
+    centre = start[..., :2] + size * (0.5 + deltas[..., :2] / weights[0])
+    half = size * (deltas[..., 2:] / weights[1]).clamp(max=LARGEST_LOG_SCALE).exp() / 2
+    return torch.cat([centre - half, centre + half], dim=-1)
+
+
+def take(rows: Tensor, indices: Tensor) -> Tensor:
+    """Return (B, M, D) of (B, K, D) rows, at (B, M) indices."""
+    return rows.gather(1, indices[..., None].expand(-1, -1, rows.shape[-1]))

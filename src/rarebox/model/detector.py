@@ -1,0 +1,79 @@
+"""The whole pipeline, the same for every preset. B: images. K: regions. C: classes.
+
+Nothing here branches on a tensor's values and every count is fixed, so that it exports to ONNX.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rarebox.model.addition import Addition
+from rarebox.model.boxes import clipped, moved
+from rarebox.model.head import RegionHead
+from rarebox.model.suppression import Found, candidates, suppress
+
+RETAINED_BONUS = 0.1
+
+
+@dataclass(frozen=True)
+class Selection:
+    proposals: int
+    candidates: int  # pairs of region and class that enter NMS
+    fragments: float  # see `suppress`
+    min_score: float
+    detections: int
+
+
+class Detector(nn.Module):
+    """The backbone and the proposer differ between presets, and so does the pooler that joins them to the head.
+
+    `backbone(pixels)` gives features of any form. `proposer.find(features, size_hw, count, finder)` gives (B, K, 4)
+    boxes and (B, K) factors for their scores. `pooler(features, boxes)` gives the head's (B, K, D) input.
+    """
+
+    def __init__(self, backbone: Any, proposer: Any, pooler: Any, head: RegionHead, selection: Selection) -> None:
+        super().__init__()
+        self.backbone, self.proposer, self.pooler, self.head = backbone, proposer, pooler, head
+        self.selection = selection
+        self.retained: RegionHead | None = None
+        self.addition: Addition | None = None
+
+    def retain(self) -> nn.Module:
+        """Keep the head as it is beside the one to be tuned, and return the new objectness layer (Retentive R-CNN)."""
+        self.retained = copy.deepcopy(self.head)
+        layer: nn.Module = self.proposer.copy_objectness()
+        return layer
+
+    def forward(self, pixels: Tensor) -> Found:
+        """Detect in (B, H, W, 3) pixels from 0 to 255."""
+        return self.detect(self.backbone(pixels), (pixels.shape[1], pixels.shape[2]))
+
+    def detect(self, features: Any, size_hw: tuple[int, int]) -> Found:
+        selection, own = self.selection, self.selection.proposals
+        boxes, objectness = self.proposer.find(features, size_hw, own, self.addition.finder if self.addition else None)
+        pooled, objectness = self.pooler(features, boxes), objectness[..., None]
+        added, left = self.addition(self.head.describe(pooled)) if self.addition else (None, None)
+
+        lists, ranks = [], []
+        for head in filter(None, (self.head, self.retained)):
+            output = head(pooled[:, :own])
+            placed, scores = moved(boxes[:, :own, None], output.deltas), head.probabilities(output.logits)
+            if added is not None and left is not None:
+                scores = scores * left[:, :own] + added[:, :own, : scores.shape[2]]
+            lists.append(candidates(placed, scores * objectness[:, :own], selection.candidates))
+            ranks.append(lists[-1].scores + RETAINED_BONUS * (head is self.retained))
+        if added is not None:
+            lists.append(candidates(boxes[:, :, None], added * objectness, selection.candidates))
+            ranks.append(lists[-1].scores)
+
+        placed, scores, classes = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))
+        return suppress(
+            Found(clipped(placed, size_hw[1], size_hw[0]), scores, classes),
+            torch.cat(ranks, dim=1),
+            fragments=selection.fragments,
+            min_score=selection.min_score,
+            count=selection.detections,
+        )

@@ -1,0 +1,65 @@
+"""Pretrained timm networks, from the model hub or from a folder. Only safetensors files are ever read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import timm
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from safetensors import SafetensorError
+from torch import nn
+
+from rarebox.errors import RareboxError
+
+WEIGHTS_FILE = "model.safetensors"
+
+
+def describe_backbone(name: str) -> dict[str, Any]:
+    """Return what a model's card records of a timm name, or of a folder with timm's config.json and weights."""
+    try:
+        if (Path(name) / "config.json").is_file():
+            config = json.loads((Path(name) / "config.json").read_bytes())
+            architecture, facts = config["architecture"], config["pretrained_cfg"]
+        elif timm.is_model(name) and (known := timm.models.get_pretrained_cfg(name)) and known.hf_hub_id:
+            architecture, facts = name.split(".")[0], known.to_dict()
+        else:
+            raise RareboxError(f"backbone {name}: neither a pretrained timm model nor a folder with its config.json.")
+        return {
+            "name": name,
+            "architecture": architecture,
+            "licence": facts.get("license"),
+            "mean": list(facts["mean"]),
+            "std": list(facts["std"]),
+        }
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise RareboxError(f"backbone {name}: its description cannot be read: {error!r}") from error
+
+
+def weights_path(name: str) -> Path:
+    """Return the backbone's weights file, downloaded on first use."""
+    if (Path(name) / "config.json").is_file():
+        return Path(name) / WEIGHTS_FILE
+    known = timm.models.get_pretrained_cfg(name)
+    assert known is not None and known.hf_hub_id is not None
+    if isinstance(cached := try_to_load_from_cache(known.hf_hub_id, WEIGHTS_FILE), str):
+        return Path(cached)
+    try:
+        return Path(hf_hub_download(known.hf_hub_id, WEIGHTS_FILE))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise RareboxError(
+            f"{known.hf_hub_id}: the weights cannot be downloaded from huggingface.co ({type(error).__name__}). "
+            "Check the connection, or give --backbone a folder with that model's config.json and model.safetensors."
+        ) from error
+
+
+def create_network(architecture: str, weights: Path | None, **options: Any) -> nn.Module:
+    """Return a timm network without its classifier, with random weights if none are given."""
+    if ":" in architecture or not timm.is_model(architecture):
+        raise RareboxError(f"backbone {architecture}: timm {timm.__version__} has no such architecture.")
+    overlay = {"file": str(weights), "custom_load": False} if weights else None
+    try:
+        return timm.create_model(
+            architecture, pretrained=weights is not None, pretrained_cfg_overlay=overlay, num_classes=0, **options
+        )
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise RareboxError(f"{weights}: not the weights of {architecture}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,77 @@
+"""A frozen backbone's features, computed once a view and kept on disk."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rarebox import cachefolder
+from rarebox.errors import RareboxError
+from rarebox.model.hardware import has_bf16
+from rarebox.model.tensorfile import checksum, read_tensors, write_tensors
+from rarebox.model.vit import FrozenViT
+from rarebox.prefetch import batched, prefetched
+from rarebox.progress import log
+from rarebox.training.views import View
+
+
+class FeatureCache:
+    """Entries are named by the very pixels that the backbone saw, by its weights and by its precision."""
+
+    def __init__(self, backbone: FrozenViT, device: torch.device) -> None:
+        self.backbone, self.device = backbone, device
+        self.salt = f"{checksum(backbone.state_dict())} {backbone.blocks} {has_bf16(device)}"
+        self.folder, self.limit = cachefolder.cache_folder(), cachefolder.limit_bytes()
+        self.started = time.time() - 1
+        self.room = 0  # bytes that may be written before the folder is measured again
+        self.full = False
+        self.paths: dict[View, Path] = {}
+
+    def read(self, views: Iterable[View]) -> Iterator[tuple[View, Tensor]]:
+        """Yield each view with its (h, w, L, D) features on the device."""
+        for _, alike in groupby(prefetched(self._look_up, views), key=lambda entry: entry[0].size_wh):
+            for batch in batched(alike, 16 if self.device.type == "cuda" else 1):
+                missing = [found for _, found in batch if found.dtype == torch.uint8]
+                with torch.no_grad():
+                    fresh = iter(self.backbone(torch.stack(missing).to(self.device)).half() if missing else ())
+                for view, found in batch:
+                    if found.dtype == torch.uint8:
+                        self._store(self.paths[view], found := next(fresh))
+                    yield view, found.to(self.device)
+
+    def _look_up(self, view: View) -> tuple[View, Tensor]:
+        """Return the view's features, or its pixels if the cache has no sound entry."""
+        pixels = None
+        if view not in self.paths:
+            digest = hashlib.sha256(f"{self.salt} {view.size_wh}".encode())
+            digest.update((pixels := view.render()).data)
+            self.paths[view] = self.folder / (digest.hexdigest()[:40] + cachefolder.ENTRY_SUFFIX)
+        try:
+            features = read_tensors(self.paths[view])["features"]
+        except RareboxError:
+            return view, torch.from_numpy(view.render() if pixels is None else pixels)
+        with suppress(OSError):  # the cache may be another user's
+            os.utime(self.paths[view])
+        return view, features
+
+    def _store(self, path: Path, features: Tensor) -> None:
+        if self.full:
+            return
+        try:
+            if self.room < features.nbytes:
+                # This run's own entries stay: it reads them in order, so trading one for another would lose them all.
+                allowance = max(self.limit // 50, features.nbytes + 1024)
+                self.room = min(allowance, self.limit - cachefolder.trim(self.limit - allowance, self.started))
+                if self.room < features.nbytes + 1024:
+                    raise RareboxError(f"{self.folder}: at its limit of {self.limit / 1e9:g} GB (RAREBOX_CACHE_GB).")
+            write_tensors(path, {"features": features})
+            self.room -= features.nbytes + 1024
+        except RareboxError as error:
+            self.full = True
+            log.warning("Features that the cache cannot take are computed again when needed. %s", error)

@@ -1,0 +1,59 @@
+"""The part of the data that a stage trains on."""
+
+import random
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import numpy as np
+
+from rarebox.data.records import NOVEL_MAX_BOXES, Dataset
+from rarebox.errors import RareboxError
+
+
+def novel_classes(dataset: Dataset) -> list[str]:
+    return [name for name, count in dataset.box_counts().items() if 0 < count <= NOVEL_MAX_BOXES]
+
+
+def _with_boxes(dataset: Dataset, keep: Callable[[int, int], bool], keep_empty: bool) -> Dataset:
+    """Keep the boxes picked by image and box number. A class that loses a box in an image is unmarked there."""
+    samples = []
+    for number, sample in enumerate(dataset.samples):
+        kept = np.array([keep(number, box) for box in range(len(sample.labels))], dtype=bool)
+        if (kept & ~sample.ignored).any() or (keep_empty and not sample.labels):
+            lost = {name for name, stays in zip(sample.labels, kept | sample.ignored, strict=True) if not stays}
+            kept |= sample.ignored
+            samples.append(
+                replace(
+                    sample,
+                    boxes=sample.boxes[kept],
+                    labels=tuple(name for name, stays in zip(sample.labels, kept, strict=True) if stays),
+                    crowd=sample.crowd[kept],
+                    difficult=sample.difficult[kept],
+                    labelled=sample.labelled - lost,
+                    areas=None,
+                )
+            )
+    return replace(dataset, samples=samples)
+
+
+def subset(dataset: Dataset, part: str, novel: Collection[str], seed: int) -> Dataset:
+    """Return the "full" data, its "base" or "novel" classes, or a "balanced" set with a few boxes of every class."""
+    if part == "full":
+        return dataset
+    if part == "balanced":
+        counts, places = dataset.box_counts(), {name: [] for name in dataset.classes}  # type: ignore[var-annotated]
+        shots = max((counts[name] for name in novel), default=NOVEL_MAX_BOXES)
+        for number, sample in enumerate(dataset.samples):
+            for box in np.flatnonzero(~sample.ignored).tolist():
+                places[sample.labels[box]].append((number, box))
+        generator = random.Random(seed)
+        drawn = {place for every in places.values() for place in generator.sample(every, min(shots, len(every)))}
+        return _with_boxes(dataset, lambda number, box: (number, box) in drawn, keep_empty=False)
+    base = part == "base"
+    chosen = _with_boxes(dataset, lambda number, box: (dataset.samples[number].labels[box] in novel) != base, base)
+    if not any(chosen.box_counts().values()):
+        raise RareboxError(
+            f"This method has a stage on {part} classes, and the data has none: a class is novel up to "
+            f"{NOVEL_MAX_BOXES} boxes. Use --method digeo."
+        )
+    return chosen

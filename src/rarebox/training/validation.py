@@ -1,0 +1,63 @@
+"""Scores on held-out data, and the thresholds that a model ships with."""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+
+from rarebox.data.records import Dataset
+from rarebox.detections import Detections
+from rarebox.evaluation.matching import FALSE_ALARM, HIT, ranked_outcomes
+from rarebox.evaluation.pairing import pair_by_class
+from rarebox.inference import Model
+from rarebox.progress import track
+from rarebox.training import cluster
+
+THRESHOLDS = {"base": 0.4, "novel": 0.35}
+PAPER_THRESHOLD = 0.5
+FEWEST_TO_CHOOSE_BY = 30  # boxes
+
+
+def detect_sharded(model: Model, dataset: Dataset) -> list[Detections]:
+    """Return every image's detections in every process. Each image is looked at by one."""
+    numbers, index = cluster.shard(range(len(dataset.samples))), {name: n for n, name in enumerate(model.classes)}
+    stream = model.stream((dataset.samples[number].path for number in numbers), min_score=0.0)
+    own = [
+        np.column_stack([np.full(len(found), number), found.boxes, found.scores, [index[n] for n in found.labels]])
+        for found, number in zip(track(stream, "Validating", len(numbers)), numbers, strict=True)
+    ]
+    rows = cluster.gather(torch.from_numpy(np.concatenate([np.zeros((0, 7)), *own]))).numpy()
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    return [
+        Detections(part[:, 1:5], part[:, 5], tuple(model.classes[int(n)] for n in part[:, 6]), tuple(model.classes))
+        for part in np.split(rows, np.searchsorted(rows[:, 0], np.arange(1, len(dataset.samples))))
+    ]
+
+
+def f1_curve(dataset: Dataset, found: list[Detections], classes: Collection[str]) -> tuple[np.ndarray, np.ndarray, int]:
+    """Return falling scores, F1 at IoU 0.5 over those classes when each is the threshold, and the true boxes."""
+    chosen = [boxes for name, boxes in pair_by_class(dataset, found, "coco").items() if name in classes]
+    scores = np.concatenate([np.zeros(0), *(np.sort(boxes.scores)[::-1] for boxes in chosen)])
+    outcomes = np.concatenate(
+        [np.zeros(0), *(ranked_outcomes(boxes, np.array([0.5]), "coco")[0][0] for boxes in chosen)]
+    )
+    order, count = np.argsort(-scores, kind="stable"), sum(boxes.count for boxes in chosen)
+    hits, false_alarms = (outcomes[order] == HIT).cumsum(), (outcomes[order] == FALSE_ALARM).cumsum()
+    return scores[order], 2 * hits / np.maximum(hits + false_alarms + count, 1), count
+
+
+def usual_thresholds(classes: Collection[str], novel: Collection[str], preset: str) -> dict[str, float]:
+    return {n: PAPER_THRESHOLD if preset == "paper" else THRESHOLDS["novel" if n in novel else "base"] for n in classes}
+
+
+def validated_thresholds(
+    thresholds: dict[str, float], novel: Collection[str], dataset: Dataset, found: list[Detections]
+) -> dict[str, float]:
+    """Return the thresholds of best F1 for the base and for the novel classes, where there are boxes enough to tell."""
+    chosen = dict(thresholds)
+    for group in (set(novel), set(thresholds) - set(novel)):
+        scores, f1, count = f1_curve(dataset, found, group)
+        if count >= FEWEST_TO_CHOOSE_BY and f1.any():
+            nearly_best = scores[f1 >= 0.98 * f1.max()]
+            chosen |= dict.fromkeys(group, round(float(nearly_best[0] + nearly_best[-1]) / 2, 3))
+    return chosen
