@@ -1,4 +1,4 @@
-"""Rarebox's accuracy over seeds and numbers of shots, and how good its own thresholds are. 0 shots is base.json alone."""
+"""Accuracy over seeds and numbers of shots, and how good the shipped thresholds are. 0 shots is base.json alone."""
 
 from tasks import ACCURACY, Ledger, find_tasks, parser
 

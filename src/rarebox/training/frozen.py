@@ -96,9 +96,7 @@ class FrozenTrainer:
         generator, each = torch.Generator().manual_seed(0), math.ceil(SAMPLED_PATCHES / cluster.size() / len(numbers))
         for _, view, features in self.read(plan, numbers, "Computing features"):
             flat, marks = features.flatten(0, 1), self.labeller(view).to(self.device)
-            drawn = torch.randperm(len(flat), generator=generator)[
-                : -(-SAMPLED_PATCHES // cluster.size() // len(numbers))
-            ]
+            drawn = torch.randperm(len(flat), generator=generator)[:each]
             patches.append(flat[drawn.to(self.device)])
             if len(marks.labels):
                 places = assign(marks.boxes, *features.shape[:2], backbone.patch)
