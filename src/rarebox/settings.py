@@ -105,7 +105,8 @@ def _in_words(hint: Any) -> str:
 
 def settings_from(values: Mapping[str, Any], where: str = "settings") -> Settings:
     """Return checked settings, with the preset's values for those not given."""
-    hints, checked = get_type_hints(Settings), {}
+    hints = get_type_hints(Settings)
+    checked: dict[str, Any] = {}
     for name, value in values.items():
         if name not in hints:
             close = difflib.get_close_matches(name, [field.name for field in fields(Settings)], n=1)

@@ -1,8 +1,6 @@
 """`rarebox benchmark`: train and score on the standard few-shot protocols."""
 
 import json
-import re
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -11,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import rarebox
 from rarebox.data.discovery import existing_path
-from rarebox.data.documents import read_json, read_text
+from rarebox.data.documents import read_json
 from rarebox.data.formats import coco as coco_format
 from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
@@ -20,7 +18,9 @@ from rarebox.evaluation.protocols.summary import COLUMNS, Row, Run, summarise
 from rarebox.evaluation.protocols.tasks import Plan, Task
 from rarebox.evaluation.trial import detect_all, score_trial
 from rarebox.files import StrPath, atomic_file, require_unused
+from rarebox.methods import stages_of
 from rarebox.progress import log
+from rarebox.settings import read_config, settings_from
 
 T = TypeVar("T", int, str)
 
@@ -29,15 +29,6 @@ MARKER_FILE = "benchmark.json"
 
 def _several(values: T | Iterable[T]) -> list[T]:
     return list(dict.fromkeys(values if isinstance(values, Iterable) and not isinstance(values, str) else [values]))
-
-
-def _read_config(config: StrPath | Mapping[str, Any] | None) -> dict[str, Any]:
-    if config is None or isinstance(config, Mapping):
-        return dict(config or {})
-    try:
-        return tomllib.loads(read_text(Path(config)))
-    except tomllib.TOMLDecodeError as error:
-        raise RareboxError(f"{config}: is not valid TOML: {error}.") from error
 
 
 def _write_json(path: Path, content: object) -> None:
@@ -72,7 +63,8 @@ def _run(plan: Plan, task: Task, method: str, out: Path, recipe: dict[str, Any])
             if not path.exists():
                 _write_source(path, task.sources[path.name]())
         config = {**(task.settings if recipe["preset"] == "paper" else {}), **recipe["config"]}
-        rarebox.train(*sources, out=folder / "model", method=method, seed=task.seed, **recipe | {"config": config})
+        arguments: dict[str, Any] = recipe | {"config": config, "method": method, "seed": task.seed}
+        rarebox.train(*sources, out=folder / "model", **arguments)
         found = detect_all(rarebox.load(folder / "model"), plan.test)
         trial = score_trial(plan.test, found, path=None, card=None, novel=task.novel, metric=plan.metric)
         _write_json(folder / "scores.json", trial.scores.to_dict())
@@ -104,8 +96,11 @@ def benchmark(
     splits, shot_counts, seed_list, methods = _several(split), _several(shots), _several(seeds), _several(method)
     if not seed_list or min(seed_list) < 0 or min(shot_counts, default=1) < 1:
         raise RareboxError("--seeds takes numbers from 0, and --shots numbers from 1.")
-    if not methods or not all(re.fullmatch(r"[\w+-]+", name) for name in methods):
-        raise RareboxError(f"--method takes the names of methods, such as digeo or tfa, and not {methods}.")
+    if not methods:
+        raise RareboxError("--method takes the names of methods, such as digeo or tfa.")
+    own_settings = read_config(config)
+    for name in methods:
+        stages_of(settings_from(own_settings | {"preset": preset, "method": name}, "benchmark"))
     root, out = existing_path(root), Path(out)
     version = (lvis_version or lvis.version_in(root)) if protocol == "lvis" else None
     recipe = {
@@ -113,7 +108,7 @@ def benchmark(
         "backbone": backbone,
         "image_size": image_size,
         "effort": effort,
-        "config": _read_config(config),
+        "config": own_settings,
     }
     data = {"protocol": protocol, "root": str(root), "version": version}
     marker = json.loads(json.dumps({"data": data, "recipe": recipe}, default=str))

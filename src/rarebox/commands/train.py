@@ -15,7 +15,7 @@ from rarebox.inference import Model
 from rarebox.methods import stages_of
 from rarebox.outfolder import describe_run, is_finished
 from rarebox.progress import log
-from rarebox.settings import Method, Preset, read_config, settings_from
+from rarebox.settings import read_config, settings_from
 
 
 def _held_out(val: StrPath, images: StrPath | None, training: Dataset) -> Dataset:
@@ -35,8 +35,8 @@ def train(
     *data: StrPath | Sequence[StrPath],
     out: StrPath,
     val: StrPath | None = None,
-    preset: Preset | None = None,
-    method: Method | None = None,
+    preset: str | None = None,
+    method: str | None = None,
     backbone: str | None = None,
     image_size: int | None = None,
     effort: float | None = None,
@@ -50,8 +50,8 @@ def train(
     An argument that is given wins over `config`, which is a TOML file or a mapping of `Settings` fields. The same
     call again continues an unfinished run, or returns the finished model.
     """
-    given = {"preset": preset, "method": method, "image_size": image_size, "effort": effort, "seed": seed}
-    given |= {"backbone": backbone and str(backbone)}
+    given: dict[str, Any] = {"preset": preset, "method": method, "effort": effort, "seed": seed}
+    given |= {"image_size": image_size, "backbone": backbone and str(backbone)}
     settings = settings_from(read_config(config) | {k: v for k, v in given.items() if v is not None}, "train")
     stages_of(settings)
     dataset = load_training_data(data, images)

@@ -54,7 +54,7 @@ def build_addition(detector: Detector, trained: int, added: list[int]) -> Additi
     if isinstance(detector.proposer, DenseProposer):
         patch_width = detector.proposer.reduction.width + 4 * CELL_WIDTH
         return Addition(detector.pooler.whitening.width, trained, added, patch_width)
-    return Addition(detector.head.trunk[-2].out_features, trained, added, None)
+    return Addition(detector.head.width, trained, added, None)
 
 
 def working_size(settings: Settings, detector: Detector) -> WorkingSize:

@@ -89,9 +89,9 @@ class DenseProposer(nn.Module):
         self.tuned_objectness: nn.Linear | None = None
         with torch.no_grad():
             self.objectness.weight.normal_(std=0.01)
-            self.objectness.bias.fill_(-3.0)  # type: ignore[union-attr]
+            self.objectness.bias.fill_(-3.0)
             self.sides.weight.normal_(std=0.01)
-            self.sides.bias.copy_(torch.tensor([1.0] * 4 + [-1.5] * 4))  # type: ignore[union-attr]
+            self.sides.bias.copy_(torch.tensor([1.0] * 4 + [-1.5] * 4))
 
     def copy_objectness(self) -> nn.Module:
         """Add and return Retentive R-CNN's second objectness layer. From now on the larger score counts."""

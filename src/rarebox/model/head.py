@@ -89,7 +89,7 @@ class RegionHead(nn.Module):
         sigmoid: bool = False,
     ) -> None:
         super().__init__()
-        self.trunk, self.classifier = trunk, classifier
+        self.trunk, self.width, self.classifier = trunk, width, classifier
         self.shared_feature, self.sigmoid = shared_feature, sigmoid
         self.describing_layers = describing_layers
         self.dropout = nn.Dropout(0.0)

@@ -23,11 +23,11 @@ def _along(low: Tensor, high: Tensor, count: int) -> Tensor:
     return weights / weights.sum(dim=-1, keepdim=True)
 
 
-def mean_weights(boxes: Tensor, rows: int, columns: int, scale: float) -> Tensor:
+def mean_weights(boxes: Tensor, grid: torch.Size, scale: float) -> Tensor:
     """Return (B, K, rows × columns) weights that average over each box, in patches, scaled about its centre."""
     centres, halves = (boxes[..., :2] + boxes[..., 2:]) / 2, (boxes[..., 2:] - boxes[..., :2]) * (scale / 2)
     low, high = centres - halves, centres + halves
-    down, across = _along(low[..., 1], high[..., 1], rows), _along(low[..., 0], high[..., 0], columns)
+    down, across = _along(low[..., 1], high[..., 1], grid[0]), _along(low[..., 0], high[..., 0], grid[1])
     return (down[..., :, None] * across[..., None, :]).flatten(-2)
 
 
@@ -42,8 +42,8 @@ class MeanPooler(nn.Module):
     def means(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Return (B, K, L × D) for (B, h, w, L, D) features and (B, K, 4) boxes."""
         grid, boxes, flat = features.shape[1:3], boxes / self.patch, features.float().flatten(1, 2)
-        core = mean_weights(boxes, *grid, CORE) @ flat[:, :, 1:].flatten(2)
-        contrast = (mean_weights(boxes, *grid, SURROUNDINGS) - mean_weights(boxes, *grid, 1.0)) @ flat[:, :, -1]
+        core = mean_weights(boxes, grid, CORE) @ flat[:, :, 1:].flatten(2)
+        contrast = (mean_weights(boxes, grid, SURROUNDINGS) - mean_weights(boxes, grid, 1.0)) @ flat[:, :, -1]
         return torch.cat([core, contrast], dim=-1)
 
     def whitened(self, means: Tensor) -> Tensor:

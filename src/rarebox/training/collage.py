@@ -30,7 +30,8 @@ def collage(
     generator: random.Random,
 ) -> View:
     """Fill a canvas with the boxes that `pick` draws, each with some surroundings, near its image's usual scale."""
-    gaps, pieces = [(0, 0, *size_wh)], []
+    gaps = [(0, 0, *size_wh)]
+    pieces: list[Piece] = []
     for _ in range(ATTEMPTS):
         sample, number = pick()
         x0, y0, x1, y1 = sample.boxes[number].tolist()

@@ -99,7 +99,7 @@ class FrozenTrainer:
             drawn = torch.randperm(len(flat), generator=generator)[:each]
             patches.append(flat[drawn.to(self.device)])
             if len(marks.labels):
-                places = assign(marks.boxes, *features.shape[:2], backbone.patch)
+                places = assign(marks.boxes, features.shape[0], features.shape[1], backbone.patch)
                 last = torch.cat([flat[:, -1].float(), flat.new_ones(len(flat), 1)], dim=1)
                 sums.index_add_(0, marks.labels[places.owner], last * places.shared_out(2.0)[:, None])
         sampled, sums = cluster.gather(torch.cat(patches)).float(), cluster.gather(sums[None]).sum(dim=0)

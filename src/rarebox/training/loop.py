@@ -71,7 +71,7 @@ def _accumulate(network: nn.Module, parts: Sequence[Any]) -> dict[str, Tensor]:
         unsynced = isinstance(network, DistributedDataParallel) and number < len(parts)
         with network.no_sync() if unsynced else nullcontext():  # type: ignore[operator]
             losses = network(part)
-            (sum(losses.values()) / len(parts)).backward()
+            (torch.stack([*losses.values()]).sum() / len(parts)).backward()
         means = {name: means.get(name, 0) + loss.detach() / len(parts) for name, loss in losses.items()}
     return means
 

@@ -30,7 +30,7 @@ class Budget:
 def _cover(sample: Sample, tiles: list[Window], novel: Collection[str]) -> list[tuple[Window, bool]]:
     """Return few tiles that hold every box that fits in one, and whether each holds a novel box."""
     corners, boxes = np.array(tiles)[:, None], sample.boxes[~sample.ignored]
-    holds = (corners[..., :2] <= boxes[:, :2] + 1).all(axis=2) & (corners[..., 2:] >= boxes[:, 2:] - 1).all(axis=2)
+    holds = ((corners[..., :2] <= boxes[:, :2] + 1) & (corners[..., 2:] >= boxes[:, 2:] - 1)).sum(axis=2) == 2
     is_novel = np.array([name in novel for name in sample.labels], dtype=bool)[~sample.ignored]
     chosen = []
     while holds.any():
@@ -44,7 +44,8 @@ def _windows(
     dataset: Dataset, novel: Collection[str], tile: int | None, most_tiles: int
 ) -> list[tuple[Sample, Window, bool]]:
     """Return the windows worth a look, and whether each shows a novel object at a size to learn from."""
-    chosen, optional, generator = [], [], random.Random(0)
+    chosen, generator = [], random.Random(0)
+    optional: list[tuple[int, Window, bool]] = []
     for number, sample in enumerate(dataset.samples):
         whole, *tiles = windows(sample.size_wh, tile)
         chosen.append((number, whole, not tiles and any(name in novel for name in sample.labels)))
