@@ -1,10 +1,15 @@
 """Which device does the work, and in what precision."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 from rarebox.errors import RareboxError
+
+_may_mix = ContextVar("may_mix", default=True)
 
 
 def choose_device() -> torch.device:
@@ -26,7 +31,17 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn `mixed_precision` off inside the block, to compute what an exported graph does."""
+    token = _may_mix.set(False)
+    try:
+        yield
+    finally:
+        _may_mix.reset(token)
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
     """Return a context that computes in bfloat16 where the device has it. An exported graph stays float32."""
-    enabled = not torch.compiler.is_exporting() and has_bf16(device)
+    enabled = not torch.compiler.is_exporting() and _may_mix.get() and has_bf16(device)
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
