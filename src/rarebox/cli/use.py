@@ -39,3 +39,14 @@ def predict(
     show(f"{sum(result.boxes.values()):,} boxes in {result.images:,} images. The results are in {out}")
     if result.failures:
         raise RareboxError(f"Left out as unreadable: {len(result.failures):,}. The first: {result.failures[0]}")
+
+
+def export(model: Path, /, *, out: Path) -> None:
+    """Write a model as one ONNX file, and check that it finds the same boxes.
+
+    Args:
+        model: A model folder.
+        out: The new file, whose name ends in .onnx.
+    """
+    file = rarebox.export(model, out=out)
+    show(f"The exported model is {file} ({file.stat().st_size / 1e6:,.1f} MB)")

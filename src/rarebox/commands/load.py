@@ -3,13 +3,21 @@
 from pathlib import Path
 
 from rarebox.card import read_card
+from rarebox.extras import require_extra
 from rarebox.files import StrPath
 from rarebox.inference import Model
 
+ONNX_SUFFIX = ".onnx"
+
 
 def load(model: StrPath) -> Model:
-    """Open a model folder. Nothing is downloaded."""
+    """Open a model folder, or an ONNX file that `export` wrote, which needs no torch. Nothing is downloaded."""
     path = Path(model)
+    if path.is_file() and path.suffix.lower() == ONNX_SUFFIX:
+        require_extra("onnx", f"{path}: an ONNX model", "onnxruntime")
+        from rarebox.output.onnx.runtime import load_onnx
+
+        return load_onnx(path)
     read_card(path)  # a wrong path is refused before torch is loaded
     from rarebox.model.storage import as_model, load_detector
 

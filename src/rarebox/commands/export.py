@@ -1,0 +1,55 @@
+"""`rarebox export`."""
+
+from pathlib import Path
+
+from rarebox.card import Card, read_card
+from rarebox.commands.load import ONNX_SUFFIX, load
+from rarebox.errors import RareboxError
+from rarebox.extras import require_extra
+from rarebox.files import StrPath, atomic_file
+from rarebox.progress import log
+
+
+def _is_export_of(card: Card, file: Path) -> bool:
+    try:
+        return file.is_file() and load(file).card == card
+    except RareboxError:
+        return False
+
+
+def export(model: StrPath, *, out: StrPath) -> Path:
+    """Write a model folder as one ONNX file, which takes any RGB image and gives the boxes on it. Return its path.
+
+    The file appears only once it has found the same boxes as the model on a wide, a tall and a blank image.
+    """
+    folder, file = Path(model), Path(out)
+    card = read_card(folder)
+    if file.suffix.lower() != ONNX_SUFFIX:
+        raise RareboxError(f"--out {file}: the name must end in {ONNX_SUFFIX}.")
+    require_extra("onnx", "Exporting", "onnx", "onnxscript", "onnxruntime")
+    if file.exists():
+        if not _is_export_of(card, file):
+            raise RareboxError(f"{file}: is not this model's export, and is left as it is. Choose another --out.")
+        log.info(f"{file}: this export is finished already.")
+        return file
+
+    from rarebox.model.storage import load_detector
+    from rarebox.output.onnx.agreement import require_agreement
+    from rarebox.output.onnx.tracing import trace
+    from rarebox.output.onnx.wrapping import wrap
+
+    card, detector = load_detector(folder)
+    with atomic_file(file) as draft:
+        draft.touch()  # a place that cannot be written is refused before the time is spent
+        log.info("Converting the model, which takes a minute or so.")
+        graph = trace(detector, card.working_size)
+        wrap(graph, card)
+        draft.write_bytes(graph.SerializeToString())
+        log.info("Checking the file against the model.")
+        require_agreement(draft, card, detector, folder)
+    if tile := card.settings["tile"]:
+        log.warning(
+            f"This model looks at large images in tiles of {tile} pixels. Rarebox cuts them for the file too, "
+            "but other programs must give it one tile at a time."
+        )
+    return file

@@ -1,0 +1,1 @@
+"""A model as one ONNX file: making it, checking it and running it."""
