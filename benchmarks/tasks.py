@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -111,6 +112,12 @@ class Ledger:
     def add(self, name: str, task: Task, seed: int, figures: dict[str, float]) -> None:
         with self.path.open("a") as file:
             file.write(json.dumps({"name": name, "task": task.name, "seed": seed} | figures) + "\n")
+
+    def measure(self, name: str, task: Task, seed: int, function: Callable[..., dict], *arguments: object) -> dict:
+        """Return the figures under that name, which the function measures if they are not there yet."""
+        if self.get(name, task, seed) is None:
+            self.add(name, task, seed, function(*arguments))
+        return self.get(name, task, seed)
 
     def show(self, columns: tuple[str, ...], *, by_task: bool = True) -> None:
         """Print means over seeds with their standard deviation, of each task and of the mean over the tasks."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rarebox.data.documents import read_json
-from rarebox.data.records import NOVEL_MAX_BOXES
+from rarebox.data.records import NOVEL_MAX_BOXES, Dataset
 from rarebox.errors import RareboxError
 from rarebox.framing import WorkingSize
 
@@ -28,6 +28,7 @@ class Card:
     backbone: dict[str, Any]  # name, licence and preprocessing
     size: dict[str, Any] = field(default_factory=dict)  # the fields of WorkingSize
     added: list[str] = field(default_factory=list)  # the classes to which `add` gave boxes
+    nearest: dict[str, str | None] = field(default_factory=dict)  # the earlier class most like each of those
     trained_classes: int = 0  # how many of the classes, from the first, `train` knew
     run: dict[str, Any] = field(default_factory=dict)  # what was asked for, to recognise the same command again
     checksums: dict[str, int] = field(default_factory=dict)  # of each tensor file, and of the classes' order
@@ -49,6 +50,10 @@ class Card:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
+
+
+def digests_of(dataset: Dataset) -> list[str]:
+    return sorted({sample.digest[:DIGEST_LENGTH] for sample in dataset.samples if sample.digest})
 
 
 def parse_card(content: object, where: Path) -> Card:

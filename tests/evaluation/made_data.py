@@ -68,7 +68,7 @@ class StandIn:
 
     def __init__(self, rows, counts, digests=()):
         self.rows = rows
-        self.card = Card(list(counts), counts, dict.fromkeys(counts, 0.3), {}, {}, list(digests))
+        self.card = Card(list(counts), counts, dict.fromkeys(counts, 0.3), {}, {}, image_digests=list(digests))
 
     def stream(self, images, *, min_score=0.0):
         return (found(*self.rows, classes=tuple(self.card.classes), image=image) for image in images)

@@ -1,14 +1,15 @@
-"""The commands that make a model: `demo`, `train` and `add`, and `cache`, which they fill."""
+"""The commands that make a model: `demo`, `train` and `add`, and the two that serve them."""
 
 import os
 import time
+from collections import Counter
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import rarebox
 from rarebox.cli.evaluation import show_scores
-from rarebox.cli.options import Flag
-from rarebox.cli.terminal import say, show
+from rarebox.cli.options import Flag, Several
+from rarebox.cli.terminal import say, show, show_table
 
 
 def demo(*, out: Path = Path("rarebox-demo")) -> None:
@@ -69,6 +70,55 @@ def train(
     )
     if os.environ.get("RANK", "0") == "0":
         say(f"The model is in {out} ({time.monotonic() - started:.0f} s).")
+
+
+def add(model: Path, /, *data: Path, out: Path, images: Path | None = None, effort: float = 1.0, seed: int = 0) -> None:
+    """Teach a model new classes, more boxes of old ones, or images on which it was wrong.
+
+    Args:
+        model: A model folder. It is left as it is, and its training images are not needed.
+        data: Annotation files or folders. An image without boxes corrects the false alarms on it.
+        out: The folder for the new model.
+        images: The folder of the images, if they are elsewhere.
+        effort: Multiplies the length of the training.
+        seed: Seeds the training.
+    """
+    added = rarebox.add(model, *data, out=out, images=images, effort=effort, seed=seed)
+    for name, learned in added.classes.items():
+        known = f"it had {learned.earlier_boxes:,}" if learned.earlier_boxes else "a new class"
+        nearest = f" It is most likely to be confused with {learned.nearest}." if learned.nearest else ""
+        show(f"Learned {name} from {learned.boxes:,} boxes ({known}).{nearest}")
+    if added.corrections:
+        show(f"Images without boxes, taken as corrections: {added.corrections:,}")
+    show(f"The new model is in {out}")
+
+
+def suggest(
+    model: Path,
+    /,
+    *sources: Path,
+    out: Path,
+    classes: Annotated[list[str] | None, Several] = None,
+    top: int = 20,
+    images: Path | None = None,
+) -> None:
+    """Find likely boxes of the novel classes that no label covers yet, for a person to confirm.
+
+    Args:
+        model: A model folder or an ONNX file.
+        sources: Images, folders or annotation files.
+        out: A new folder for the contact sheet and the files to correct.
+        classes: The classes to look for. By default, the novel ones.
+        top: The most boxes to suggest for each class.
+        images: The folder of an annotation file's images, if they are elsewhere.
+    """
+    suggestions = rarebox.suggest(model, *sources, out=out, classes=classes, top=top, images=images)
+    if not suggestions:
+        show("Nothing unmarked looks like these classes.")
+        return
+    show_table(["class", "suggested"], Counter(suggestion.label for suggestion in suggestions).items())
+    show(f"Look at {out / 'sheet.jpg'}. Then delete the wrong boxes, in LabelMe ({out / 'images'}) or in CVAT")
+    show(f"({out / 'cvat.zip'}), and give the corrected files to `rarebox add` or `rarebox train`.")
 
 
 def cache(*, clear: Flag = False) -> None:

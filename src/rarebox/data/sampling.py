@@ -23,7 +23,7 @@ def repeat_factors(classes_by_image: Sequence[Collection[str]], threshold: float
 def default_threshold(classes_by_image: Sequence[Collection[str]]) -> float:
     """Return the share of images that hold the class of an average label, so that rarer classes repeat."""
     images = np.array(list(Counter(name for classes in classes_by_image for name in set(classes)).values()))
-    return float((images**2).sum() / images.sum() / len(classes_by_image))
+    return float((images**2).sum() / max(1, images.sum()) / len(classes_by_image))
 
 
 def endless_indices(factors: NDArray[np.float64], seed: int) -> Iterator[int]:

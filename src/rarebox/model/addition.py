@@ -22,8 +22,9 @@ def small_trunk(width: int) -> nn.Sequential:
 class Addition(nn.Module):
     """A second head whose ETF is made anew, one size larger, whenever a class comes. So centres never run out.
 
-    Its outcomes are the T trained classes, the A added ones, a corrected false alarm and background. Only the middle
-    ones take effect. The rest of its belief is left to the trained head, whose softmax never gains a logit.
+    Its outcomes are the T trained classes, the A added ones, a corrected false alarm of the trained head, a region
+    said to be no added class, and background. Only the added classes and the false alarm take effect. The rest of its
+    belief is left to the trained head, whose softmax never gains a logit.
     """
 
     centre: Tensor
@@ -32,10 +33,10 @@ class Addition(nn.Module):
     def __init__(self, width: int, trained: int, added: Sequence[int], patch_width: int | None) -> None:
         super().__init__()
         self.trained, self.classes = trained, max([trained, *(number + 1 for number in added)])
-        classifier = Classifier(HIDDEN_WIDTH, trained + len(added) + 1, "etf")
+        classifier = Classifier(HIDDEN_WIDTH, trained + len(added) + 2, "etf")
         self.head = RegionHead(small_trunk(width), HIDDEN_WIDTH, classifier)
         self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("columns", F.one_hot(torch.tensor(added, dtype=torch.long), self.classes).float())
+        self.register_buffer("columns", torch.eye(self.classes)[list(added)])
         # The proposer learned that unmarked objects are background, so added classes get an objectness of their own.
         self.finder = None
         if patch_width and added:
@@ -46,6 +47,6 @@ class Addition(nn.Module):
 
     def forward(self, described: Tensor) -> tuple[Tensor, Tensor]:
         """Return (B, K, C) scores, and the (B, K, 1) share of belief that is left to the trained head."""
-        own = self.head(self.inputs(described)).logits.softmax(dim=-1)[..., self.trained : -1]
+        own = self.head(self.inputs(described)).logits.softmax(dim=-1)[..., self.trained : -2]
         by_class = own @ F.pad(self.columns, (0, 0, 0, 1))
         return by_class, (1 - own.sum(dim=-1, keepdim=True)).clamp(min=0)

@@ -70,19 +70,21 @@ class FrozenTrainer:
         given = self.settings.repeat_threshold
         return 0.0 if not stage.resample else default_threshold(labels) if given is None else given
 
-    def plan(self, stage: Stage, dataset: Dataset) -> Plan:
+    def _budget(self, stage: Stage, dataset: Dataset) -> Budget:
+        share = min(1.0, self.settings.effort)
+        views = round(VIEWS[self.settings.preset] * share)
+        collages = round(min(15 * len(self.labeller.novel), 30 + len(dataset.samples) // 20) * share)
+        few_shots = stage.data in ("balanced", "novel")
+        return Budget(0 if few_shots else views, 2 if few_shots else 4, collages, 2 * views)
+
+    def plan(self, stage: Stage, dataset: Dataset, budget: Budget) -> Plan:
         settings, novel = self.settings, self.labeller.novel
-        full = VIEWS[settings.preset] * min(1.0, settings.effort)
-        collages = min(15 * len(novel), 30 + len(dataset.samples) // 20) * min(1.0, settings.effort)
-        budget = Budget(round(full), 4, round(collages), 2 * round(full))
-        if stage.data in ("balanced", "novel"):
-            budget = replace(budget, views=0, novel_views=2)
         groups, extra = plan_views(dataset, novel, working_size(settings, self.detector), settings.tile, budget)
         labels = [group[0].pieces[0].sample.labels for group in groups]
         factors = repeat_factors(labels, self._threshold(stage, labels))
         repeats = [factor / len(group) for factor, group in zip(factors, groups, strict=True) for _ in group]
         # Collages are repeats of the rare classes too, so they come and go with resampling.
-        extra = extra if factors.max() > 1 or not set(dataset.classes) - novel else []
+        extra = extra if stage.resample and settings.repeat_threshold != 0 else []
         return Plan([view for group in groups for view in group] + extra, np.array(repeats + [1.0] * len(extra)))
 
     def read(self, plan: Plan, numbers: Sequence[int], title: str) -> Iterator[tuple[int, View, Tensor]]:
@@ -108,11 +110,13 @@ class FrozenTrainer:
         probes = likeness_probes(sampled[:, -1], sums[:, :-1] / sums[:, -1:].clamp(min=1e-6))
         return (probes * (sums[:, -1] > 0)).to(self.device)
 
-    def targets(self, view: View, features: Tensor, probes: Tensor) -> Tensor:
+    def targets(self, view: View, features: Tensor, probes: Tensor | None = None) -> Tensor:
         marks = self.labeller(view)
         base_is_open = bool((marks.open & ~self.labeller.is_novel).any())
         marks = marks.to(self.device)
-        likeness = ((features[:, :, -1].float() @ probes[:-1] + probes[-1]) * marks.open).amax(dim=-1)
+        likeness = torch.zeros(features.shape[:2], device=self.device)
+        if probes is not None:
+            likeness = ((features[:, :, -1].float() @ probes[:-1] + probes[-1]) * marks.open).amax(dim=-1)
         return cell_targets(marks, likeness, base_is_open, self.detector.backbone.patch)
 
     def _train_proposer(self, stage: Stage, plan: Plan, learner: torch.nn.Module) -> None:
@@ -187,7 +191,7 @@ class FrozenTrainer:
         learner = self.detector.retain() if stage.trains == "second head" else None
         learner = self.detector.proposer if stage.trains == "everything" else learner
         if learner is not None or self.pooled is None or self.pooled[0] != stage.data:
-            self.pooled, plan = None, self.plan(stage, dataset)
+            self.pooled, plan = None, self.plan(stage, dataset, self._budget(stage, dataset))
             if learner is not None:
                 self._train_proposer(stage, plan, learner)
             self.pooled, self.fitted = (stage.data, plan, self.pool(plan)), True
@@ -216,9 +220,8 @@ class FrozenTrainer:
         numbers = plan.share()
         numbers = numbers[:: -(-len(numbers) * cluster.size() // REMEMBERED_VIEWS)]
         each = -(-BACKGROUND_PATCHES // len(numbers) // cluster.size())
-        no_probes = torch.zeros(self.detector.backbone.width + 1, 1, device=self.device)
         parts = [
-            background_patches(self.detector.proposer, features, self.targets(view, features, no_probes), each)
+            background_patches(self.detector.proposer, features, self.targets(view, features), each)
             for _, view, features in self.read(plan, numbers, "Summarising the background")
         ]
         return survey, Patches.joined(parts).gathered()

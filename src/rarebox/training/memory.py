@@ -13,7 +13,7 @@ OBJECTS, NEAR_MISSES, OTHERS = 5000, 2000, 3000  # regions
 BACKGROUND_PATCHES, OBJECT_PATCHES = 5000, 4000
 
 # Labels from 0 are the outcomes of `Addition`, which keep their numbers as classes come.
-BACKGROUND, FALSE_ALARM = -1, -2
+FALSE_ALARM, DENIED, BACKGROUND = -3, -2, -1
 
 
 @dataclass(frozen=True)
@@ -75,5 +75,5 @@ class Memory:
 
 
 def relabelled(table: RegionTable, outcomes: Tensor) -> RegionTable:
-    """Return the table with each label looked up. Negative labels count from the end."""
+    """Return the table with each label looked up."""
     return replace(table, labels=outcomes.to(table.labels.device)[table.labels])

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rarebox.card import DIGEST_LENGTH, GEOMETRY_FILE, Card
+from rarebox.card import GEOMETRY_FILE, Card, digests_of
 from rarebox.data.records import Dataset
 from rarebox.evaluation.metrics import evaluate
 from rarebox.evaluation.scores import as_text
@@ -49,7 +49,7 @@ def untrained(dataset: Dataset, settings: Settings, description: Mapping[str, An
         size=asdict(working_size(settings, detector)),
         trained_classes=len(dataset.classes),
         run=dict(description),
-        image_digests=sorted({sample.digest[:DIGEST_LENGTH] for sample in dataset.samples if sample.digest}),
+        image_digests=digests_of(dataset),
     )
     return card, settings, detector
 

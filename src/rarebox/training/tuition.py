@@ -53,6 +53,9 @@ class Lessons:
         weights = by_class[table.labels] + hardness / hardness.sum().clamp(min=1e-9)
         return cls(table, weights, undecided, open_by_view)
 
+    def to(self, device: torch.device) -> "Lessons":
+        return Lessons(self.table.to(device), self.weights, self.undecided.to(device), self.open_by_view.to(device))
+
     def possible(self, rows: Tensor) -> Tensor:
         """Return (R, N) log-weights of what each of those rows may be."""
         table = self.table
@@ -72,7 +75,7 @@ def teach(name: str, objective: HeadObjective, lessons: Lessons, steps: int, run
     generator, device = torch.Generator().manual_seed(seed_of(run.seed, name)), table.labels.device
     early = 0 if objective.teacher else round(LABELS_FIRST * steps)
     draws = [
-        _draws(lessons.weights * ~lessons.undecided, early, generator),
+        _draws(lessons.weights.cpu() * ~lessons.undecided.cpu(), early, generator),
         _draws(lessons.weights, steps - early, generator),
     ]
     rows_by_step = torch.cat(draws).to(device)

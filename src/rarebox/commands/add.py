@@ -1,0 +1,68 @@
+"""`rarebox add`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rarebox.card import read_card
+from rarebox.data.inputs import load_training_data
+from rarebox.errors import RareboxError
+from rarebox.files import StrPath, flattened
+from rarebox.outfolder import describe_run, is_finished
+from rarebox.progress import log
+from rarebox.settings import settings_from
+
+
+@dataclass(frozen=True)
+class Learned:
+    boxes: int  # given now
+    earlier_boxes: int  # 0 for a new class
+    nearest: str | None  # the earlier class that it is most likely to be confused with
+
+
+@dataclass(frozen=True)
+class Added:
+    """What `add` learned. `rarebox.load(added.model)` opens the result."""
+
+    model: Path
+    classes: dict[str, Learned]
+    corrections: int  # images without boxes
+
+    def __fspath__(self) -> str:
+        return str(self.model)
+
+
+def add(
+    model: StrPath,
+    *data: StrPath | Sequence[StrPath],
+    out: StrPath,
+    images: StrPath | None = None,
+    effort: float = 1.0,
+    seed: int = 0,
+) -> Added:
+    """Save as `out` a model that also knows the classes in the data. `model` and its training images are not touched.
+
+    The data may also give more boxes to a known class. An image without boxes corrects the false alarms on it.
+    """
+    settings_from({"effort": effort, "seed": seed}, "add")
+    model, out = Path(model), Path(out)
+    card = read_card(model)
+    if out.resolve().is_relative_to(model.resolve()):
+        raise RareboxError(f"{out}: `add` leaves {model} as it is. Give --out a new folder outside it.")
+    dataset = load_training_data(data, images, card.classes)
+    corrections = sum(not sample.labels for sample in dataset.samples)
+    # An image whose boxes were all dropped as faulty is no correction: its objects are still there.
+    if not dataset.classes and (not corrections or any(problem.lost for problem in dataset.problems)):
+        raise RareboxError(
+            f"{', '.join(map(str, flattened(data)))}: no usable box or image, so there is nothing to add."
+        )
+    description = describe_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset)
+    if is_finished(out, description):
+        log.info(f"{out}: this run is finished already.")
+    else:
+        from rarebox.training.adding import add_to_model  # bad input is refused before torch is loaded
+
+        add_to_model(model, dataset, out, description)
+    nearest = read_card(out).nearest
+    learned = {n: Learned(count, card.counts.get(n, 0), nearest[n]) for n, count in dataset.box_counts().items()}
+    return Added(out, learned, corrections)

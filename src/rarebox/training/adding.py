@@ -1,0 +1,184 @@
+"""Adding classes: an `Addition` is trained afresh on the model's memory and the new images. Nothing else changes.
+
+Since it starts afresh each time, classes that come one by one end much as they would have together.
+"""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rarebox.card import GEOMETRY_FILE, Card, digests_of
+from rarebox.data.records import Dataset
+from rarebox.geometry.statistics import class_means, cosines
+from rarebox.methods import Stage
+from rarebox.model.addition import Addition
+from rarebox.model.assembly import build_addition
+from rarebox.model.detector import Detector
+from rarebox.model.hardware import choose_device
+from rarebox.model.storage import MEMORY_FILE, load_detector, read_part, save_model
+from rarebox.settings import settings_from
+from rarebox.training.cells import assign
+from rarebox.training.finder import background_patches, object_patches, train_finder
+from rarebox.training.frozen import FrozenTrainer
+from rarebox.training.memory import BACKGROUND, DENIED, FALSE_ALARM, Memory, Patches, relabelled
+from rarebox.training.objective import Census, HeadObjective
+from rarebox.training.planning import Budget
+from rarebox.training.regions import RegionTable, Survey
+from rarebox.training.run import Run, running
+from rarebox.training.subsets import novel_classes
+from rarebox.training.trainers import trainer_for
+from rarebox.training.tuition import SURELY_OBJECT, Lessons, head_steps, teach
+from rarebox.training.validation import usual_thresholds
+from rarebox.training.views import Labeller
+from rarebox.training.whitening import likeness_probes
+
+STAGE = Stage("addition", margins="prior", resample=True)
+COLLAGES_A_CLASS = 6
+CORRECTION_PATCHES = 200  # of each view without boxes
+ALARM_SCORE = 0.05  # from which a region of an image without boxes is corrected
+LIKENESS = 0.3  # from which remembered background may be an added class, unmarked
+CORRECTION_SHARE, CORRECTION_CAUTION = 0.1, 4.0
+
+
+def _extended(card: Card, dataset: Dataset, description: Mapping[str, Any]) -> Card:
+    classes, more = list(dict.fromkeys([*card.classes, *dataset.classes])), dataset.box_counts()
+    card = replace(
+        card,
+        classes=classes,
+        counts={name: card.counts.get(name, 0) + more.get(name, 0) for name in classes},
+        added=list(dict.fromkeys([*card.added, *dataset.classes])),
+        run=dict(description),
+        image_digests=sorted({*card.image_digests, *digests_of(dataset)}),
+    )
+    return replace(card, thresholds=usual_thresholds(classes, classes, card.settings["preset"]) | card.thresholds)
+
+
+def _look(
+    trainer: FrozenTrainer, dataset: Dataset, finder: torch.nn.Module | None, outcomes: Tensor, remembered: Patches
+) -> tuple[Survey, Patches]:
+    """Teach the finder where the new boxes are, and return the regions that it and the proposer find."""
+    proposer, parts = trainer.detector.proposer, [remembered]
+    collages = COLLAGES_A_CLASS * len(novel_classes(dataset))
+    plan = trainer.plan(STAGE, dataset, Budget(min(2 * len(dataset.samples), 100), 2, collages, 100))
+    for _, view, features in trainer.read(plan, plan.share(), "Computing features"):
+        marks, targets = trainer.labeller(view), trainer.targets(view, features)
+        if len(marks.labels):
+            owners = assign(marks.boxes, features.shape[0], features.shape[1], proposer.patch).owner
+            parts.append(object_patches(proposer, features, targets, outcomes[marks.labels[owners]]))
+        elif not view.pieces[0].sample.labels:
+            parts.append(background_patches(proposer, features, targets, CORRECTION_PATCHES))
+    patches = Patches.joined(parts)
+    if finder is not None:
+        train_finder(finder, patches, trainer.settings.effort, trainer.run)
+    trainer.fitted = True
+    return trainer.pool(plan, finder), patches
+
+
+@torch.no_grad()
+def _as_outcomes(survey: Survey, detector: Detector, outcomes: Tensor, is_novel: Tensor) -> RegionTable:
+    """Return the new regions under the addition's labels. In a view without boxes, what fires is a correction."""
+    head, table, open_by_view = detector.head, survey.table.to("cpu"), survey.open_by_view.cpu()
+    with_boxes = torch.zeros(len(open_by_view), dtype=torch.bool)
+    with_boxes[table.view[table.labels < len(is_novel)]] = True
+    said_empty = ~with_boxes & ~open_by_view.all(dim=1)
+    empty = table[said_empty[table.view] & (table.objectness > ALARM_SCORE)]
+    logits = head.classifier(head.project(empty.features.to(head.box.weight.device).float()))
+    belief, guess = head.probabilities(logits).cpu().max(dim=1)
+    wrong = (belief * empty.objectness > ALARM_SCORE) & ~open_by_view[empty.view, guess]
+    corrections = replace(empty, labels=torch.where(wrong, FALSE_ALARM, DENIED), apart=torch.zeros_like(wrong))
+    known = survey.known(is_novel).to("cpu")
+    return RegionTable.joined([relabelled(known[~said_empty[known.view]], outcomes), corrections])
+
+
+def _lessons(card: Card, addition: Addition, table: RegionTable, infer: bool) -> tuple[Lessons, Census]:
+    """Weigh the outcomes as `train` weighs classes, with the counts that the card records."""
+    trained, names = card.trained_classes, [*card.classes[: card.trained_classes], *card.added]
+    features, total = addition.inputs(table.features), len(names) + 3
+    labels = table.labels % total
+    counts = torch.tensor([card.counts[name] for name in names], dtype=torch.float)
+    is_rare = torch.tensor([name in card.novel for name in names])
+    weights = counts * (counts.square().sum() / counts.sum() / counts).sqrt().clamp(min=1)
+    rows = torch.bincount(labels, minlength=total)
+    corrections = (rows[-3:-1] / 4).clamp(max=CORRECTION_SHARE * float(weights.sum()))
+    boxes = torch.cat([counts, CORRECTION_CAUTION * corrections + 1, counts.sum()[None]])
+
+    # The proposer was taught that these classes were background, so its objectness cannot vouch for them.
+    is_background, objectness = labels == total - 1, table.objectness
+    if card.added and is_background.sum() > 1:
+        probes = likeness_probes(features[is_background], class_means(features, labels, total)[trained : len(names)])
+        alike = table.apart & ((features @ probes[:-1] + probes[-1]).amax(dim=1) > LIKENESS)
+        objectness = torch.where(alike, objectness.clamp(min=SURELY_OBJECT + 0.01), objectness)
+    may_be_unmarked = torch.cat([is_rare[:trained], torch.ones(len(card.added), dtype=torch.bool), torch.zeros(2) > 0])
+    table = replace(table, features=features, labels=labels, objectness=objectness, view=torch.zeros_like(labels))
+    lessons = Lessons.of(
+        table, torch.cat([weights, corrections]), (may_be_unmarked & (rows[:-1] > 0))[None], infer=infer
+    )
+    return lessons, Census(boxes, boxes)
+
+
+def _nearest(card: Card, before: Card, lessons: Lessons, classes: tuple[str, ...]) -> dict[str, str | None]:
+    """Return, for each of those classes, the earlier class whose mean feature lies nearest to its own."""
+    names, table = [*card.classes[: card.trained_classes], *card.added], lessons.table
+    means, rows = (
+        class_means(table.features, table.labels, len(names) + 3),
+        torch.bincount(table.labels, minlength=len(names)),
+    )
+    nearest: dict[str, str | None] = {}
+    for name in classes:
+        closeness = cosines(means[card.trained_classes + card.added.index(name)], means).tolist()
+        others = [
+            (closeness[n], other)
+            for n, other in enumerate(names)
+            if other != name and other in before.classes and rows[n]
+        ]
+        nearest[name] = max(others)[1] if others else None
+    return nearest
+
+
+def _learn(
+    before: Card, card: Card, detector: Detector, memory: Memory, dataset: Dataset, effort: float, run: Run
+) -> tuple[Memory, dict[str, str | None]]:
+    device, trained = detector.head.box.weight.device, card.trained_classes
+    settings = replace(settings_from(card.settings), effort=effort, seed=run.seed)
+    novel = {*before.novel, *novel_classes(dataset)}
+    trainer = trainer_for(detector, settings, card.classes, novel, run)
+    torch.manual_seed(run.seed)
+    addition = build_addition(detector, trained, [card.classes.index(name) for name in card.added]).to(device)
+    outcomes = torch.tensor(
+        [trained + card.added.index(n) if n in card.added else 0 for n in card.classes] + [BACKGROUND]
+    )
+    patches: Patches | None
+    if isinstance(trainer, FrozenTrainer) and memory.patches is not None:
+        survey, patches = _look(trainer, dataset, addition.finder, outcomes, memory.patches)
+    else:
+        survey, patches = trainer.survey(dataset)
+    fresh = _as_outcomes(survey, detector, outcomes, Labeller(card.classes, novel).is_novel)
+    table = RegionTable.joined([memory.regions, fresh])
+    # A class that had few boxes is learned again from all of them. One that had many keeps its trained head.
+    for name in set(dataset.classes) & set(before.novel) & set(card.classes[:trained]) - set(before.added):
+        number = card.classes.index(name)
+        table.labels[table.labels == number] = outcomes[number]
+
+    addition.cpu().centre.copy_(table.features[table.labels >= 0].float().mean(dim=0))
+    lessons, census = _lessons(card, addition, table, settings.infer_unmarked)
+    detector.addition = addition.to(device)
+    objective = HeadObjective(addition.head, STAGE, census)
+    teach(STAGE.name, objective, lessons.to(device), head_steps(len(card.classes), effort), run)
+    return Memory(table, patches).bounded(), _nearest(card, before, lessons, dataset.classes)
+
+
+def add_to_model(model: Path, dataset: Dataset, out: Path, description: Mapping[str, Any]) -> None:
+    before, detector = load_detector(model)
+    memory = Memory.from_tensors(read_part(model, before, MEMORY_FILE))
+    card = _extended(before, dataset, description)
+    with torch.random.fork_rng(devices=[]), running(out, description, description["seed"]) as run:
+        detector.to(choose_device())
+        memory, nearest = _learn(before, card, detector, memory, dataset, description["effort"], run)
+        if (model / GEOMETRY_FILE).is_file():
+            shutil.copyfile(model / GEOMETRY_FILE, out / GEOMETRY_FILE)
+        save_model(out, replace(card, nearest=before.nearest | nearest), detector, memory.tensors())
