@@ -55,6 +55,7 @@ def stages_of(settings: Settings) -> list[Stage]:
     tuning = replace(joint, name="tuning", data=settings.tune_on, trains="last layers", rate=0.05)
     student: Margins = "none" if settings.margins == "none" else "learned"
     before = [base] if start == "base" else []
+    decoupled = 0.0, settings.tuning_gradient_scale
     return {
         "digeo": [*before, prior, replace(prior, name="distillation", trains="head", margins=student, distil=True)],
         "prior": [*before, prior],
@@ -63,7 +64,7 @@ def stages_of(settings: Settings) -> list[Stage]:
         "retentive": [base, replace(tuning, trains="second head", length=0.25, rate=2.5)],
         "defrcn": [
             replace(prior if start == "prior" else base, gradient_scales=(0.0, 0.75)),
-            replace(tuning, trains="everything", length=0.1, rate=0.5, dropout=0.8, gradient_scales=(0.0, 0.001)),
+            replace(tuning, trains="everything", length=0.1, rate=0.5, dropout=0.8, gradient_scales=decoupled),
         ],
         "acsl": [*before, joint, Stage("acsl", trains="classifier", loss="acsl")],
         "mpsr": [

@@ -42,6 +42,7 @@ class Settings:
     shared_feature: bool = False
     start: Literal["scratch", "base", "prior"] | None = None
     tune_on: Literal["balanced", "full", "novel"] = "balanced"
+    tuning_gradient_scale: float = 0.001  # defrcn: of the head's gradient into the backbone
     infer_unmarked: bool = True  # fast and accurate: let unmarked objects count for the classes left unlabelled
 
     # The schedule: of each stage with the paper preset, and of the proposer with the others.
@@ -51,6 +52,7 @@ class Settings:
     warmup_steps: int = 200
     rate_drops: tuple[float, ...] = (0.6, 0.8)
     short_sides: tuple[int, int] = (480, 800)  # at an image size of 1333, and in proportion at any other
+    regions_per_image: int = 512  # paper: that teach the head at each step
 
     # Prediction.
     min_score: float | None = None
@@ -70,12 +72,14 @@ _RANGES: dict[str, tuple[float, float]] = {
     "repeat_threshold": (0, 1),
     "background_count": (1e-3, math.inf),
     "background_centres": (1, 1000),
+    "tuning_gradient_scale": (0, 1),
     "steps": (1, 10**8),
     "rate": (1e-9, math.inf),
     "batch_size": (1, 4096),
     "warmup_steps": (0, 10**8),
     "rate_drops": (0, 1),
     "short_sides": (32, 1333),
+    "regions_per_image": (4, 1000),
     "min_score": (0, 1),
     "max_detections": (1, 2000),
 }

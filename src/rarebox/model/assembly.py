@@ -13,8 +13,14 @@ from rarebox.model.detector import Detector, Selection
 from rarebox.model.head import Classifier, RegionHead
 from rarebox.model.pooling import MeanPooler
 from rarebox.model.pretrained import create_network
+from rarebox.model.rcnn.align import POOLED_WIDTH, AlignPooler
+from rarebox.model.rcnn.pyramid import PyramidBackbone, xavier
+from rarebox.model.rcnn.resnet import FrozenNormResNet
+from rarebox.model.rcnn.rpn import PROPOSALS, RegionProposer
 from rarebox.model.vit import FrozenViT
 from rarebox.settings import Settings
+
+TRUNK_WIDTH = 1024  # of the paper's head
 
 
 def build_head(settings: Settings, classes: int, trunk: nn.Sequential, width: int) -> RegionHead:
@@ -40,8 +46,14 @@ def build_head(settings: Settings, classes: int, trunk: nn.Sequential, width: in
 def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], weights: Path | None) -> Detector:
     """Return an untrained detector. Without `weights`, its backbone is random too."""
     assert settings.min_score is not None
-    most = settings.max_detections
-    vit = FrozenViT(create_network(backbone["architecture"], weights), backbone)
+    most, network = settings.max_detections, create_network(backbone["architecture"], weights)
+    if settings.preset == "paper":
+        pyramid, decoupled = PyramidBackbone(FrozenNormResNet(network, backbone)), settings.method == "defrcn"
+        first, second = (xavier(nn.Linear(width, TRUNK_WIDTH)) for width in (POOLED_WIDTH, TRUNK_WIDTH))
+        head = build_head(settings, classes, nn.Sequential(first, nn.ReLU(), second, nn.ReLU()), TRUNK_WIDTH)
+        selection = Selection(PROPOSALS, min(max(2000, 10 * most), 4000), 0.0, settings.min_score, most)
+        return Detector(pyramid, RegionProposer(decoupled=decoupled), AlignPooler(decoupled=decoupled), head, selection)
+    vit = FrozenViT(network, backbone)
     width = vit.width * len(vit.blocks)
     pooler = MeanPooler(width, vit.patch)
     head = build_head(settings, classes, small_trunk(pooler.whitening.width), HIDDEN_WIDTH)

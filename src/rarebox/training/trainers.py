@@ -10,6 +10,7 @@ from rarebox.settings import Settings
 from rarebox.training.frozen import FrozenTrainer
 from rarebox.training.memory import Patches
 from rarebox.training.objective import Census, HeadObjective
+from rarebox.training.rcnn.trainer import PaperTrainer
 from rarebox.training.regions import Survey
 from rarebox.training.run import Run
 
@@ -27,4 +28,5 @@ class Trainer(Protocol):
 def trainer_for(
     detector: Detector, settings: Settings, classes: Sequence[str], novel: Collection[str], run: Run
 ) -> Trainer:
-    return FrozenTrainer(detector, settings, classes, novel, run)
+    trainer = PaperTrainer if settings.preset == "paper" else FrozenTrainer
+    return trainer(detector, settings, classes, novel, run)

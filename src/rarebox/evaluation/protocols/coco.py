@@ -30,6 +30,7 @@ SETTINGS = {
     "rate_drops": (85 / 110, 100 / 110),
     "short_sides": (640, 800),
     "repeat_threshold": 0.025,
+    "tuning_gradient_scale": 0.01,
     "min_score": 0.05,
     "max_detections": 100,
 }

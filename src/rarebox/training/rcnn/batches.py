@@ -1,0 +1,119 @@
+"""The images of each step: drawn, flipped, resized, shared among processes and cut into parts that fit in memory.
+
+B: images of a part. G: objects. I: ignored boxes. Empty boxes pad G and I.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from rarebox.data.records import Sample
+from rarebox.data.sampling import endless_indices
+from rarebox.framing import WorkingSize
+from rarebox.prefetch import batched, prefetched
+from rarebox.training import cluster
+from rarebox.training.loop import seed_of
+from rarebox.training.rcnn.closeups import Closeups, closeups_of
+from rarebox.training.views import Labeller, Marks, Piece, View
+
+FULL_SIZE = 1333
+SHORT_SIDE_STEP = 32  # at the full size
+
+
+class Part(NamedTuple):
+    pixels: Tensor  # (B, H, W, 3)
+    sizes_wh: Tensor  # (B, 2) of each image, without its padding
+    boxes: Tensor  # (B, G, 4)
+    labels: Tensor  # (B, G)
+    ignored: Tensor  # (B, I, 4)
+    weight: float = 1.0  # of its losses, so that every image of the batch counts the same
+    closeups: Closeups | None = None
+
+    @classmethod
+    def of(cls, pixels: Tensor, sizes_wh: Sequence[tuple[int, int]], marks: Sequence[Marks]) -> "Part":
+        def padded(rows: list[Tensor], least: int) -> Tensor:
+            return pad_sequence([*rows, rows[0].new_zeros(least, *rows[0].shape[1:])], batch_first=True)[:-1]
+
+        boxes, labels = padded([own.boxes for own in marks], 1), padded([own.labels for own in marks], 1)
+        return cls(pixels, torch.tensor(sizes_wh).float(), boxes, labels, padded([own.ignored for own in marks], 0))
+
+    def to(self, device: torch.device) -> "Part":
+        def sent(tensor: Tensor) -> Tensor:
+            # Only a copy from pinned memory lets the host go on.
+            return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+        closeups = self.closeups and Closeups([*map(sent, self.closeups.pixels)], sent(self.closeups.labels))
+        pixels, sizes_wh, boxes, labels, ignored = map(sent, self[:5])
+        return Part(pixels, sizes_wh, boxes, labels, ignored, self.weight, closeups)
+
+
+def training_sizes(image_size: int, short_sides: tuple[int, int]) -> list[WorkingSize]:
+    """Return the sizes among which each image's is drawn."""
+    sides = [*range(min(short_sides), max(short_sides), SHORT_SIDE_STEP), max(short_sides)]
+    return [WorkingSize(image_size, max(1, round(side * image_size / FULL_SIZE))) for side in sides]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """A stage's batches. They depend on the seed and the step alone, and not on the number of processes."""
+
+    samples: Sequence[Sample]
+    repeats: NDArray[np.float64]
+    sizes: Sequence[WorkingSize]
+    batch_size: int  # at least the number of processes
+    part_size: int
+    closeup_sides: Sequence[int]
+    labeller: Labeller
+    seed: int
+
+    def _drawn(self) -> Iterator[list[Sample]]:
+        """Yield batches of wide images and batches of upright ones, since padding one to the other wastes a third."""
+        waiting: dict[bool, list[Sample]] = {False: [], True: []}
+        for index in endless_indices(self.repeats, self.seed):
+            sample = self.samples[index]
+            wide = sample.size_wh[0] > sample.size_wh[1]
+            waiting[wide].append(sample)
+            if len(waiting[wide]) == self.batch_size:
+                yield waiting[wide]
+                waiting[wide] = []
+
+    def pieces(self, first: int) -> Iterator[list[Piece]]:
+        """Yield this process's images of each step from `first` on, with those of like size side by side."""
+        for step, samples in enumerate(islice(self._drawn(), first, None), first):
+            luck = random.Random(seed_of(self.seed, step))
+            pieces = [
+                Piece(s, (0, 0, *s.size_wh), luck.choice(self.sizes).of(s.size_wh), mirrored=luck.random() < 0.5)
+                for s in samples
+            ]
+            yield sorted(cluster.shard(pieces), key=lambda piece: min(piece.size_wh))
+
+    def _part(self, job: tuple[list[Piece], float, int]) -> Part:
+        pieces, weight, seed = job
+        sizes = [piece.size_wh for piece in pieces]
+        canvas = max(width for width, _ in sizes), max(height for _, height in sizes)
+        views = [View((piece,), canvas) for piece in pieces]
+        pixels = torch.from_numpy(np.stack([view.render() for view in views]))
+        closeups = closeups_of(pieces, self.closeup_sides, self.labeller.numbers, random.Random(seed))
+        return Part.of(pixels, sizes, [*map(self.labeller, views)])._replace(weight=weight, closeups=closeups)
+
+    def from_step(self, first: int) -> Iterator[list[Part]]:
+        """Yield this process's parts of each step. Other threads decode those of the next steps meanwhile."""
+        own = len(cluster.shard(range(self.batch_size)))
+        count = -(-own // self.part_size)
+
+        def jobs() -> Iterator[tuple[list[Piece], float, int]]:
+            for step, pieces in enumerate(self.pieces(first), first):
+                for number in range(count):
+                    some = pieces[own * number // count : own * (number + 1) // count]
+                    weight = len(some) * count * cluster.size() / self.batch_size
+                    yield some, weight, seed_of(self.seed, step, cluster.rank(), number)
+
+        return batched(prefetched(self._part, jobs()), count)
