@@ -23,6 +23,7 @@ def build_app() -> App:
         evaluation.eval,
         training.suggest,
         data.split,
+        use.export,
         evaluation.benchmark,
         training.cache,
     ]
