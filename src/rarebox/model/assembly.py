@@ -49,6 +49,8 @@ def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], w
     most, network = settings.max_detections, create_network(backbone["architecture"], weights)
     if settings.preset == "paper":
         pyramid, decoupled = PyramidBackbone(FrozenNormResNet(network, backbone)), settings.method == "defrcn"
+        if weights is not None:
+            pyramid.calibrate()
         first, second = (xavier(nn.Linear(width, TRUNK_WIDTH)) for width in (POOLED_WIDTH, TRUNK_WIDTH))
         head = build_head(settings, classes, nn.Sequential(first, nn.ReLU(), second, nn.ReLU()), TRUNK_WIDTH)
         selection = Selection(PROPOSALS, min(max(2000, 10 * most), 4000), 0.0, settings.min_score, most)

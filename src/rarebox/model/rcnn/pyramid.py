@@ -1,9 +1,9 @@
 """The feature pyramid. B: images. L: levels, from P2 to P6. T: cells of all levels. D: channels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,13 @@ from torch.nn import functional as F
 
 from rarebox.model.hardware import mixed_precision
 from rarebox.model.rcnn.resnet import FrozenNormResNet
+from rarebox.model.rcnn.winograd import Conv3x3
 
 CHANNELS = 256
 STRIDES = (4, 8, 16, 32, 64)
+STAGE_SIZE = 0.5  # the root mean square at which the pyramid takes in each stage
 
-Layer = TypeVar("Layer", nn.Conv2d, nn.Linear)
+Layer = TypeVar("Layer", bound=nn.Conv2d | nn.Linear)
 
 
 def on_device(numbers: Sequence[int], device: torch.device) -> Tensor:
@@ -78,16 +80,34 @@ class Decoupler(nn.Module):
         return replace(pyramid, cells=torch.addcmul(self.bias, cells, self.weight))
 
 
+def _clouds(side: int) -> Tensor:
+    """Return (1, side, side, 3) pixels, always the same, with as much detail at every scale, like a photograph."""
+    generator = torch.Generator().manual_seed(0)
+    octaves = [torch.randn(1, 4, side >> octave, side >> octave, generator=generator) for octave in range(6)]
+    noise = torch.stack([F.interpolate(octave, size=(side, side), mode="bilinear") for octave in octaves]).sum(dim=0)
+    return (118 + 30 * noise[:, :1] + 10 * noise[:, 1:]).clamp(0, 255).permute(0, 2, 3, 1).contiguous()
+
+
 class PyramidBackbone(nn.Module):
+    gains: Tensor
+
     def __init__(self, resnet: FrozenNormResNet) -> None:
         super().__init__()
         self.resnet = resnet
         self.laterals = nn.ModuleList(xavier(nn.Conv2d(width, CHANNELS, 1)) for width in resnet.widths)
-        self.outputs = nn.ModuleList(xavier(nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)) for _ in resnet.widths)
+        self.outputs = nn.ModuleList(xavier(Conv3x3(CHANNELS)) for _ in resnet.widths)
+        self.register_buffer("gains", torch.ones(len(resnet.widths)))
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """Bring each stage's output to one size. Those of timm's a1 weights are so large that SGD at 0.02 diverges."""
+        sizes = torch.stack([maps.square().mean().sqrt() for maps in self.resnet(_clouds(192))])
+        self.gains.copy_(STAGE_SIZE / sizes.clamp(min=0.01))
 
     def levels(self, stages: Sequence[Tensor]) -> list[Tensor]:
         """Return P2 to P6 from the ResNet's four maps."""
-        merged = [lateral(maps) for lateral, maps in zip(self.laterals, stages, strict=True)]
+        laterals: Iterable[tuple[Any, Tensor, Tensor]] = zip(self.laterals, self.gains, stages, strict=True)
+        merged = [F.conv2d(maps, lateral.weight * gain, lateral.bias) for lateral, gain, maps in laterals]
         for finer in (2, 1, 0):
             merged[finer] = merged[finer] + F.interpolate(merged[finer + 1], size=merged[finer].shape[2:])
         levels = [output(maps) for output, maps in zip(self.outputs, merged, strict=True)]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rarebox.errors import RareboxError
+from rarebox.model.rcnn.winograd import conv3x3
 from rarebox.model.vit import Normalise
 
 STRIDES = (4, 8, 16, 32)
@@ -17,7 +18,8 @@ STRIDES = (4, 8, 16, 32)
 class FoldedConv(nn.Module):
     """A convolution and the frozen batch norm after it, in one pass over the activations.
 
-    The norm's scale multiplies the weight at every call. Folding it in once would change the steps that SGD takes.
+    Behind a norm, a filter's length has no effect on the output, but SGD turns a filter ten times as long a hundred
+    times as slowly. So every filter starts at length 1, near where SGD leaves it, and a fixed scale holds the rest.
     """
 
     scale: Tensor
@@ -25,15 +27,19 @@ class FoldedConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d, norm: Any) -> None:
         super().__init__()
-        self.weight = conv.weight
         self.options: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.is_plain_3x3 = conv.kernel_size == (3, 3) and self.options == ((1, 1), (1, 1), (1, 1), 1)
         with torch.no_grad():
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
             mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
-            self.register_buffer("scale", scale[:, None, None, None])
+            lengths = torch.linalg.vector_norm(conv.weight, dim=(1, 2, 3), keepdim=True).clamp(min=1e-12)
+            self.weight = nn.Parameter(conv.weight / lengths)
+            self.register_buffer("scale", scale[:, None, None, None] * lengths)
             self.register_buffer("shift", norm.bias - mean * scale)
 
     def forward(self, maps: Tensor) -> Tensor:
+        if self.is_plain_3x3:
+            return conv3x3(maps, self.weight * self.scale, self.shift)
         return F.conv2d(maps, self.weight * self.scale, self.shift, *self.options)
 
 

@@ -13,6 +13,7 @@ from torchvision.ops import nms
 from rarebox.model.boxes import area, moved, pairwise_iou, take
 from rarebox.model.hardware import mixed_precision
 from rarebox.model.rcnn.pyramid import CHANNELS, STRIDES, Decoupler, Pyramid, on_device
+from rarebox.model.rcnn.winograd import Conv3x3
 from rarebox.model.suppression import survivors
 
 ANCHOR_SIDE = 8  # in strides: 32 pixels on P2 and 512 on P6
@@ -60,7 +61,7 @@ class RegionProposer(nn.Module):
     def __init__(self, *, decoupled: bool = False) -> None:
         super().__init__()
         self.entry = Decoupler() if decoupled else nn.Identity()
-        self.conv = nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
+        self.conv = Conv3x3(CHANNELS)
         self.objectness = nn.Linear(CHANNELS, len(RATIOS))
         self.deltas = nn.Linear(CHANNELS, 4 * len(RATIOS))
         self.tuned_objectness: nn.Linear | None = None
