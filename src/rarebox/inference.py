@@ -24,6 +24,7 @@ from rarebox.prefetch import batched, prefetched
 from rarebox.settings import SMALLEST_TILE
 
 Picture = StrPath | Image.Image | np.ndarray
+Outcome = tuple[Detections, Image.Image] | RareboxError
 # (B, H, W, 3) pixels to (B, M, 4) boxes on them, (B, M) scores and (B, M) class numbers. A score of 0 is no box.
 Network = Callable[[NDArray[np.uint8]], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
@@ -35,9 +36,31 @@ class _Opened:
     windows: list[Window]
 
 
-def _open(picture: Picture, tile: int | None) -> _Opened:
-    image = open_image(picture)
-    return _Opened(Path(picture) if isinstance(picture, str | PathLike) else image, image, windows(image.size, tile))
+def require_options(min_score: float | None, tile: int | None) -> None:
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise RareboxError(f"--min-score is {min_score}, but scores lie between 0 and 1.")
+    if tile and tile < SMALLEST_TILE:
+        raise RareboxError(
+            f"--tile is {tile}, but a tile has at least {SMALLEST_TILE} pixels a side. 0 means no tiles."
+        )
+
+
+def _held(picture: Picture) -> Path | Image.Image | RareboxError:
+    """Copy a picture in memory before the next is asked for: a camera or an animation may hand out one buffer."""
+    if isinstance(picture, str | PathLike):
+        return Path(picture)
+    if not isinstance(picture, Image.Image | np.ndarray):
+        return RareboxError(f"{type(picture).__name__} is no kind of image. Give paths, Pillow images or RGB arrays.")
+    try:
+        return open_image(picture)
+    except RareboxError as error:
+        return error
+
+
+def _each(images: Picture | Iterable[Picture]) -> Iterable[Picture]:
+    if isinstance(images, np.ndarray):
+        return images if images.ndim == 4 else [images]
+    return [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else images
 
 
 class Model:
@@ -59,40 +82,39 @@ class Model:
     ) -> list[Detections]:
         """Return a list with one result an image. Images are paths, Pillow images or RGB arrays.
 
-        `min_score` replaces the model's own thresholds. `tile` looks at large images in squares of that many pixels.
+        `min_score` replaces the model's own thresholds. `tile` looks at large images in squares of that many pixels,
+        and 0 makes a model that was trained in tiles look at them whole.
         """
-        if isinstance(images, str | PathLike | Image.Image) or (isinstance(images, np.ndarray) and images.ndim != 4):
-            images = [images]
         return list(self.stream(images, min_score=min_score, tile=tile))
 
     def stream(
-        self, images: Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
+        self, images: Picture | Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
     ) -> Iterator[Detections]:
         """As `detect`, one image at a time and in constant memory."""
-        for outcome in self.attempt(images, min_score=min_score, tile=tile):
+        for outcome in self.attempt(_each(images), min_score=min_score, tile=tile):
             if isinstance(outcome, RareboxError):
                 raise outcome
             yield outcome[0]
 
     def attempt(
         self, images: Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
-    ) -> Iterator[tuple[Detections, Image.Image] | RareboxError]:
+    ) -> Iterator[Outcome]:
         """As `stream`, with the decoded images. One that cannot be read yields its error, and the rest go on."""
-        if min_score is not None and not 0 <= min_score <= 1:
-            raise RareboxError(f"--min-score is {min_score}, but scores lie between 0 and 1.")
-        if tile is not None and tile < SMALLEST_TILE:
-            raise RareboxError(f"--tile is {tile}, but a tile has at least {SMALLEST_TILE} pixels a side.")
-
+        require_options(min_score, tile)
+        tile = self.card.settings["tile"] if tile is None else tile
         thresholds = self.card.thresholds if min_score is None else min_score
 
-        def prepare(picture: Picture) -> tuple[_Opened, NDArray[np.uint8]] | RareboxError:
+        def prepare(held: Path | Image.Image | RareboxError) -> tuple[_Opened, NDArray[np.uint8]] | RareboxError:
+            if isinstance(held, RareboxError):
+                return held
             try:
-                opened = _open(picture, tile or self.card.settings["tile"])
+                image = open_image(held) if isinstance(held, Path) else held
             except RareboxError as error:
                 return error
+            opened = _Opened(held, image, windows(image.size, tile or None))
             return opened, self._pixels(opened, opened.windows[0])
 
-        for batch in batched(prefetched(prepare, images), self.batch_size):
+        for batch in batched(prefetched(prepare, map(_held, images)), self.batch_size):
             wholes = self._run(item[1] for item in batch if not isinstance(item, RareboxError))
             for item in batch:
                 if isinstance(item, RareboxError):

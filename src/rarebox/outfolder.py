@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,6 @@ def describe_files(paths: Iterable[Path]) -> str:
     """Return a digest that changes when one of the files does, without reading them."""
     digest = hashlib.sha256()
     for path in paths:
-        facts = path.stat() if path.exists() else None
-        digest.update(repr((str(path.resolve()), facts and (facts.st_size, facts.st_mtime_ns))).encode())
+        facts = path.stat() if os.path.exists(path) else None  # noqa: PTH110, Path.exists raises on a name too long
+        digest.update(repr((str(path.resolve() if facts else path), facts and (facts.st_size, facts.st_mtime_ns))).encode())
     return digest.hexdigest()

@@ -8,6 +8,10 @@ from rarebox.cli.terminal import show, show_table
 from rarebox.errors import RareboxError
 
 
+def _counted(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
 def predict(
     model: Path,
     /,
@@ -19,16 +23,16 @@ def predict(
     tile: int | None = None,
     images: Path | None = None,
 ) -> None:
-    """Detect objects, and write detections.json and drawn pictures.
+    """Detect objects, and write detections.json and drawn pictures and videos.
 
     Args:
         model: A model folder or an ONNX file.
         sources: Images, folders, videos or annotation files.
         out: A new folder for the results.
         min_score: Replaces the model's own thresholds. 0 keeps every box, as computing AP requires.
-        draw: Draw the boxes on copies of the images.
+        draw: Draw the boxes on copies of the images and videos.
         format: Also write the boxes as labels, with copies of the images.
-        tile: Look at large images in overlapping squares of this many pixels.
+        tile: Look at large images in overlapping squares of this many pixels. 0 looks at them whole.
         images: The folder of an annotation file's images, if they are elsewhere.
     """
     result = rarebox.predict(
@@ -36,9 +40,12 @@ def predict(
     )
     if result.boxes:
         show_table(["class", "boxes"], sorted(result.boxes.items(), key=lambda item: -item[1]))
-    show(f"{sum(result.boxes.values()):,} boxes in {result.images:,} images. The results are in {out}")
+    seen = [_counted(n, word, f"{word}s") for n, word in ((result.images, "image"), (result.frames, "frame")) if n]
+    show(f"{_counted(sum(result.boxes.values()), 'box', 'boxes')} in {' and '.join(seen)}. The results are in {out}")
     if result.failures:
-        raise RareboxError(f"Left out as unreadable: {len(result.failures):,}. The first: {result.failures[0]}")
+        raise RareboxError(
+            f"{_counted(len(result.failures), 'file', 'files')} could not be read. The first: {result.failures[0]}"
+        )
 
 
 def export(model: Path, /, *, out: Path) -> None:

@@ -1,74 +1,58 @@
 """`rarebox predict`."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import starmap
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from rarebox.commands.load import as_loaded
+from rarebox.data.readings import Format
 from rarebox.data.records import Sample
-from rarebox.data.sources import ListedImage, list_all
+from rarebox.data.sources import ImageList, ListedImage, list_all
 from rarebox.data.writers import write_labels
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
-from rarebox.evaluation.results import RESULTS_FILE, ResultsWriter, write_results
+from rarebox.evaluation.results import RESULTS_FILE, complete_ids, write_results
+from rarebox.evaluation.trial import spellings
+from rarebox.extras import require_extra
 from rarebox.files import StrPath, atomic_folder, flattened
-from rarebox.inference import Model
+from rarebox.inference import Model, require_options
 from rarebox.outfolder import describe_files, earlier_result, write_receipt
-from rarebox.output.naming import FreeNames
-from rarebox.progress import log, track
+from rarebox.output.recording import Prediction, Recorder
+from rarebox.progress import log
 
 DRAWN_FOLDER = "drawn"
 
 
-@dataclass
-class Prediction:
-    """What `predict` wrote."""
-
-    images: int = 0
-    boxes: dict[str, int] = field(default_factory=dict)  # by class
-    failures: list[str] = field(default_factory=list)  # why each unreadable file was left out
-
-
 def as_sample(entry: ListedImage, found: Detections, size_wh: tuple[int, int]) -> Sample:
-    plain = np.zeros(len(found), dtype=bool)
-    return Sample(entry.path, entry.name, size_wh, found.boxes, found.labels, plain, plain, frozenset(found.classes))
+    plain, labelled = np.zeros(len(found), dtype=bool), frozenset(found.classes)
+    return Sample(entry.path, entry.name, size_wh, found.boxes, found.labels, plain, plain, labelled, entry.id)
 
 
-class _Recorder:
-    """Writes each result as it comes, so that memory stays constant."""
-
-    def __init__(self, results: ResultsWriter, drawn: Path | None, category_ids: dict[str, int | str]) -> None:
-        self.results, self.category_ids = results, category_ids
-        self.names = drawn and FreeNames(drawn)
-        self.summary = Prediction(boxes=Counter())
-
-    def fail(self, error: RareboxError) -> None:
-        log.warning(str(error))
-        self.summary.failures.append(str(error))
-
-    def add(self, entry: ListedImage, found: Detections) -> None:
-        self.results.add(found, file_name=entry.name, image_id=entry.id, category_ids=self.category_ids)
-        self.summary.images += 1
-        self.summary.boxes.update(found.labels)  # type: ignore[arg-type]
+def _listed(sources: Sequence[StrPath], images: StrPath | None, format: Format | None) -> ImageList:
+    listed = list_all(sources, images=images, videos=True)
+    if listed.videos:
+        require_extra("video", f"{listed.videos[0].path}: a video", "av")
+        if format and not listed.entries:
+            raise RareboxError(f"--format labels images, and {listed.videos[0].path} is a video. Leave --format out.")
+        if format:
+            log.warning(f"--format labels only the images. The boxes of videos are in {RESULTS_FILE}.")
+    return listed
 
 
-def _detect(
-    model: Model, entries: list[ListedImage], recorder: _Recorder, min_score: float | None, tile: int | None
-) -> Iterator[Sample]:
-    outcomes = model.attempt((entry.path for entry in entries), min_score=min_score, tile=tile)
-    for outcome, entry in zip(track(outcomes, "Detecting", len(entries)), entries, strict=True):
-        if isinstance(outcome, RareboxError):
-            recorder.fail(outcome)
-            continue
-        found, image = outcome
-        recorder.add(entry, found)
-        if recorder.names:
-            found.draw(image).save(recorder.names.path_for(entry.name, ".jpg"), quality=90)
-        yield as_sample(entry, found, image.size)
+def _with_model_classes(listed: ImageList, classes: list[str]) -> ImageList:
+    """Give each class an id, which is the source's own even where that spells the name in another way."""
+    own = {spelled: listed.category_ids[name] for name, spelled in spellings(listed.category_ids, classes).items()}
+    return replace(listed, category_ids=complete_ids(own, classes))
+
+
+def _describe_inputs(sources: Sequence[StrPath], listed: ImageList, out: Path) -> str:
+    """An `out` inside a source folder holds copies of the images by the second run, and those do not count."""
+    files = [*filter(Path.is_file, map(Path, sources)), *(entry.path for entry in (*listed.entries, *listed.videos))]
+    return describe_files(file for file in files if not file.is_relative_to(out))
 
 
 def predict(
@@ -77,31 +61,37 @@ def predict(
     out: StrPath,
     min_score: float | None = None,
     draw: bool = True,
-    format: Literal["coco", "yolo", "voc", "labelme", "cvat"] | None = None,
+    format: Format | None = None,
     tile: int | None = None,
     images: StrPath | None = None,
 ) -> Prediction:
-    """Detect in images, folders and any DATA, and write `detections.json` and drawn pictures into the folder `out`.
+    """Detect in images, videos, folders and any DATA, and write `detections.json` and drawn copies into `out`.
 
     Boxes under the model's own thresholds are left out, unless `min_score` replaces those. With `format`, labels and
     copies of the images are written too. A file that cannot be read is listed in the result, and the rest go on.
     """
-    listed, loaded = list_all(flattened(sources), images=images), as_loaded(model)
-    description = {"model": loaded.card.digest, "images": describe_files(entry.path for entry in listed.entries)}
-    description |= {"min_score": min_score, "draw": draw, "format": format, "tile": tile}  # type: ignore[dict-item]
+    require_options(min_score, tile)
+    paths = flattened(sources)
+    listed, loaded = _listed(paths, images, format), as_loaded(model)
+    listed = _with_model_classes(listed, loaded.classes)
+    options = {"model": loaded.card.digest, "min_score": min_score, "draw": draw, "format": format, "tile": tile}
+    description = options | {"images": _describe_inputs(paths, listed, Path(out).resolve())}
     if (earlier := earlier_result(Path(out), description)) is not None:
         log.info(f"{out}: this run is finished already.")
         return Prediction(**earlier)
     with atomic_folder(Path(out)) as folder, write_results(folder / RESULTS_FILE) as results:
-        recorder = _Recorder(results, folder / DRAWN_FOLDER if draw else None, listed.category_ids)
-        samples = _detect(loaded, listed.entries, recorder, min_score, tile)
+        attempt = partial(loaded.attempt, min_score=min_score, tile=tile)
+        recorder = Recorder(attempt, listed, results, folder / DRAWN_FOLDER if draw else None)
+        samples = starmap(as_sample, recorder.images())
         if format:
-            write_labels(samples, loaded.classes, format, folder)
-        for _ in samples:
-            pass
+            write_labels(samples, loaded.classes, format, folder, category_ids=listed.category_ids)
+        else:
+            for _ in samples:
+                pass
+        for video in listed.videos:
+            recorder.video(video)
         summary = recorder.summary
-        if not summary.images:
-            raise RareboxError(f"No image could be read. {summary.failures[0]}")
-        summary.boxes = dict(summary.boxes)
+        if not summary.images and not summary.frames:
+            raise RareboxError(f"Nothing could be read. {summary.failures[0]}")
         write_receipt(folder, description, asdict(summary))
     return summary

@@ -1,4 +1,4 @@
-"""The images that a SOURCE argument stands for."""
+"""The images and videos that a SOURCE argument stands for."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,10 +12,14 @@ from rarebox.data.locating import Finder
 from rarebox.data.merging import drop_clashing_ids, merged_category_ids
 from rarebox.data.readers import read_source
 from rarebox.data.readings import Reading
-from rarebox.data.tree import is_image, walk
+from rarebox.data.tree import is_image, split_name, walk
 from rarebox.errors import RareboxError
 from rarebox.files import StrPath
 from rarebox.progress import log
+
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv", ".mpg", ".mpeg", ".mts", ".m2ts"}
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +33,20 @@ class ListedImage:
 class ImageList:
     entries: list[ListedImage]
     category_ids: dict[str, int | str] = field(default_factory=dict)  # a COCO source's own
+    videos: list[ListedImage] = field(default_factory=list)
 
 
 @collector_paused()
-def list_images(source: StrPath, *, images: StrPath | None = None) -> ImageList:
+def list_images(source: StrPath, *, images: StrPath | None = None, videos: bool = False) -> ImageList:
     """List an image, the images under a folder, or those of any DATA, labelled or not. None is opened."""
     path = existing_path(source)
     if path.is_file() and is_image(path.name):
         return ImageList([ListedImage(path, path.name)])
-    found, readings = _read(path)
+    if videos and path.is_file() and _is_video(path.name):
+        return ImageList([], videos=[ListedImage(path, path.name)])
+    files = map(Path, filter(_is_video, walk(path))) if videos and path.is_dir() else []
+    listed_videos = [ListedImage(file, file.relative_to(path).as_posix()) for file in files]
+    found, readings = _read(path, has_videos=bool(listed_videos))
     finder = Finder(found, images_folder(images))
     for reading in readings:
         finder.locate(reading, search=True)
@@ -52,39 +61,53 @@ def list_images(source: StrPath, *, images: StrPath | None = None) -> ImageList:
                 listed.setdefault(key, ListedImage(Path(entry.path), entry.name, entry.id))
     for image in found.images:
         listed.setdefault(image, ListedImage(Path(image), finder.name_of(image)))
-    if not listed:
+    if not listed and not listed_videos:
         raise RareboxError(f"{source}: holds no images. JPEG, PNG, WebP, TIFF and BMP files are read.")
-    entries = list(listed.values())
-    return ImageList(
-        entries if found.is_one_file else sorted(entries, key=lambda e: e.name), merged_category_ids(readings)
-    )
+    entries = list(listed.values()) if found.is_one_file else sorted(listed.values(), key=lambda entry: entry.name)
+    return ImageList(entries, merged_category_ids(readings), listed_videos)
 
 
-def list_all(sources: Sequence[StrPath], *, images: StrPath | None = None) -> ImageList:
+def list_all(sources: Sequence[StrPath], *, images: StrPath | None = None, videos: bool = False) -> ImageList:
     """List several sources' images, each once. Ids and names stay the sources' own unless they would clash."""
     if not sources:
         raise RareboxError("No SOURCE was given. Give an image, a folder of images or an annotation file.")
-    lists = [list_images(source, images=images) for source in sources]
+    lists = [list_images(source, images=images, videos=videos) for source in sources]
     if len(lists) == 1:
         return lists[0]
-    entries = list({entry.path.resolve(): entry for listed in lists for entry in listed.entries}.values())
+    with_images = [listed for listed in lists if listed.entries] or lists
+    agreed = all(listed.category_ids == with_images[0].category_ids for listed in with_images)
+    return ImageList(
+        _distinct([entry for listed in lists for entry in listed.entries]),
+        with_images[0].category_ids if agreed else {},
+        _distinct([video for listed in lists for video in listed.videos]),
+    )
+
+
+def _distinct(entries: list[ListedImage]) -> list[ListedImage]:
+    entries = list({_real(entry.path): entry for entry in entries}.values())
     names, ids = Counter(entry.name for entry in entries), {entry.id for entry in entries}
     own_ids = None not in ids and len(ids) == len(entries)
-    entries = [
+    return [
         ListedImage(e.path, e.name if names[e.name] == 1 else e.path.as_posix(), e.id if own_ids else None)
         for e in entries
     ]
-    agreed = all(listed.category_ids == lists[0].category_ids for listed in lists)
-    return ImageList(entries, lists[0].category_ids if agreed else {})
 
 
-def _read(path: Path) -> tuple[Source, list[Reading]]:
+def _real(path: Path) -> Path:
+    return path if "\0" in str(path) else path.resolve()  # such a name is reported when it is opened
+
+
+def _is_video(path: str) -> bool:
+    return split_name(path)[1] in VIDEO_SUFFIXES
+
+
+def _read(path: Path, *, has_videos: bool) -> tuple[Source, list[Reading]]:
     try:
         source = discover(path)
         return source, read_source(source, source.parts)[0]
     except RareboxError as error:
         images = list(filter(is_image, walk(path))) if path.is_dir() else []
-        if not images:
+        if not images and not has_videos:
             raise
         log.warning(f"{error} The folder's images are taken without their labels.")
         return Source(path, path, images=dict.fromkeys(images, frozenset())), []

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -22,6 +22,17 @@ from rarebox.progress import log
 RESULTS_FILE = "detections.json"
 
 
+def spare_ids(own: Iterable[int | str | None]) -> Iterator[int]:
+    """Count from 1, or from beyond all of a source's own ids."""
+    return count(1 + max((int(one) for one in own if str(one).isdecimal()), default=0))
+
+
+def complete_ids(own: Mapping[str, int | str], classes: Iterable[str]) -> dict[str, int | str]:
+    """Return a source's category ids, and spare ones for the classes that it lacks."""
+    spare = spare_ids(own.values())
+    return {**own, **{name: next(spare) for name in classes if name not in own}}
+
+
 class ResultsWriter:
     """Appends records to an open file. Make one with `write_results`."""
 
@@ -38,15 +49,14 @@ class ResultsWriter:
         image_id: int | str | None = None,
         category_ids: Mapping[str, int | str] | None = None,
         frame: int | None = None,
+        time: float | None = None,
     ) -> None:
         """Write one image's or frame's detections, under the source's own ids where it has them.
 
         Without ids, images and classes count from 1. A class that the source lacks gets an id beyond all of its own.
         """
         self.images += 1
-        ids = dict(category_ids or {})
-        spare = count(1 + max((int(own) for own in ids.values() if str(own).isdecimal()), default=0))
-        ids |= {name: next(spare) for name in detections.classes if name not in ids}
+        ids = complete_ids(category_ids or {}, detections.classes)
         for (x0, y0, x1, y1), score, label in detections:
             record = {
                 "image_id": self.images if image_id is None else image_id,
@@ -57,7 +67,7 @@ class ResultsWriter:
                 "category": label,
             }
             if frame is not None:
-                record["frame"] = frame
+                record |= {"frame": frame, "time": time}
             self._file.write(f"{',' if self.records else ''}\n{json.dumps(record)}")
             self.records += 1
 

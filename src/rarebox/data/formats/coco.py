@@ -195,12 +195,15 @@ def _look_like_corners(boxes: Boxes, entries: list[Entry]) -> bool:
     return bool((sides <= sizes + 1).all() and (boxes.xyxy[:, 2:] > sizes + 1).any(axis=1).mean() > 0.25)
 
 
-def write(path: Path, samples: Iterable[Sample], category_ids: Mapping[str, int | str]) -> None:
+def write(
+    path: Path, samples: Iterable[Sample], category_ids: Mapping[str, int | str], *, own_ids: bool = False
+) -> None:
     """Write samples under their `name`. Annotations go out as they come, and only the image records wait."""
     images: list[dict[str, Any]] = []
 
     def annotations() -> Iterator[dict[str, Any]]:
-        for image_id, sample in enumerate(samples, 1):
+        for place, sample in enumerate(samples, 1):
+            image_id = sample.id if own_ids else place
             width, height = sample.size_wh
             image = {"id": image_id, "file_name": sample.name, "width": int(width), "height": int(height)}
             if sample.absent is not None:

@@ -1,0 +1,122 @@
+"""A video's frames as a player shows them, one at a time."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from PIL import Image
+
+from rarebox.data.limits import MAX_PIXELS
+from rarebox.errors import RareboxError
+
+USUAL_RATE = Fraction(25)
+LOST_SECONDS = 0.25  # an end that comes this much earlier than the file says, beyond a frame, is a cut
+# Naming the containers keeps a playlist that is called x.mp4 from opening other files or addresses.
+_CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts"
+# By the signs of a display matrix's first two rows and columns.
+_TURNS = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+}
+
+
+class Frame(NamedTuple):
+    image: Image.Image  # upright RGB
+    time: Fraction  # seconds since the first frame, always rising
+    pixel_shape: Fraction  # a pixel's width over its height
+
+
+def _upright(frame: av.VideoFrame, pixel_shape: Fraction) -> tuple[Image.Image, Fraction]:
+    image: Image.Image = frame.to_image()  # type: ignore[no-untyped-call]
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:  # type: ignore[call-overload]
+        return image, pixel_shape
+    a, b, c, d = np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist()
+    if (turn := _TURNS.get((a, b, c, d))) is None:
+        return image, pixel_shape
+    return image.transpose(turn), pixel_shape if a else 1 / pixel_shape
+
+
+class Video:
+    """An open video file. Use it in a `with` block."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._container = av.open(
+                f"file:{path}", container_options={"format_whitelist": _CONTAINERS}, metadata_errors="replace"
+            )
+        except av.FFmpegError as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged, or in no known format"
+            raise RareboxError(f"{path}: cannot be read as a video: {cause}. Replace or remove it.") from error
+        stream = self._container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            self._container.close()
+            raise RareboxError(f"{path}: has no pictures that can be decoded. Replace or remove it.")
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        self._stream, self._damaged = stream, False
+        self.rate = stream.average_rate or stream.guessed_rate or USUAL_RATE
+
+    def __enter__(self) -> "Video":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._container.close()
+
+    @property
+    def _seconds(self) -> float:
+        return (self._container.duration or 0) / av.time_base
+
+    @property
+    def expected_frames(self) -> int:
+        """A guess, for showing progress."""
+        return self._stream.frames or round(self._seconds * self.rate)
+
+    def _packets(self) -> Iterator[av.Packet | None]:
+        """Yield the pictures' packets, and `None` to empty the decoder. An early end counts as damage."""
+        count, end = 0, Fraction(0)
+        try:
+            for packet in self._container.demux():
+                if packet.pts is not None and packet.time_base:  # the sound may outlast the pictures
+                    end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
+                if packet.stream is self._stream and packet.size:
+                    count += 1
+                    yield packet
+        except av.FFmpegError:
+            self._damaged = True
+        if self._seconds - end > LOST_SECONDS + 1 / self.rate and not 0 < self._stream.frames <= count:
+            self._damaged = True
+        yield None
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        for packet in self._packets():
+            try:
+                frames = self._stream.decode(packet)
+            except av.FFmpegError:
+                frames, self._damaged = [], True
+            self._damaged |= any(frame.is_corrupt for frame in frames)
+            yield from frames
+
+    def frames(self) -> Iterator[Frame]:
+        """Yield every frame that can be read. If some cannot, raise an error after the last."""
+        count, start, time, tick = 0, None, -1 / self.rate, self._stream.time_base
+        for frame in self._decoded():
+            stamp = None if frame.pts is None or not tick else frame.pts * tick
+            # Times that are missing or go back, as where two recordings were joined, go on from the last.
+            if stamp is None or start is None or stamp - start <= time:
+                time += 1 / self.rate
+                start = None if stamp is None else stamp - time
+            else:
+                time = stamp - start
+            image, pixel_shape = _upright(frame, self._stream.sample_aspect_ratio or Fraction(1))
+            yield Frame(image, time, pixel_shape)
+            count += 1
+        if self._damaged or not count:
+            raise RareboxError(f"{self.path}: is damaged or cut short. {count:,} of its frames could be read.")
