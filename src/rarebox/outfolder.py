@@ -71,5 +71,6 @@ def describe_files(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
         facts = path.stat() if os.path.exists(path) else None  # noqa: PTH110, Path.exists raises on a name too long
-        digest.update(repr((str(path.resolve() if facts else path), facts and (facts.st_size, facts.st_mtime_ns))).encode())
+        name = str(path.resolve() if facts else path)
+        digest.update(repr((name, facts and (facts.st_size, facts.st_mtime_ns))).encode())
     return digest.hexdigest()
