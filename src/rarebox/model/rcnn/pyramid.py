@@ -15,7 +15,7 @@ from rarebox.model.rcnn.winograd import Conv3x3
 
 CHANNELS = 256
 STRIDES = (4, 8, 16, 32, 64)
-STAGE_SIZE = 0.5  # the root mean square at which the pyramid takes in each stage
+STAGE_SIZE = 0.25  # the root mean square at which the pyramid takes in each stage
 
 Layer = TypeVar("Layer", bound=nn.Conv2d | nn.Linear)
 

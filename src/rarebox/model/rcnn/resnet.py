@@ -13,13 +13,15 @@ from rarebox.model.rcnn.winograd import conv3x3
 from rarebox.model.vit import Normalise
 
 STRIDES = (4, 8, 16, 32)
+LONGEST_FILTER = 4.0
 
 
 class FoldedConv(nn.Module):
     """A convolution and the frozen batch norm after it, in one pass over the activations.
 
     Behind a norm, a filter's length has no effect on the output, but SGD turns a filter ten times as long a hundred
-    times as slowly. So every filter starts at length 1, near where SGD leaves it, and a fixed scale holds the rest.
+    times as slowly. timm's a1 weights have filters so long that they would hardly learn, and dead ones so short that
+    one step would blow them up. Both are brought within bounds, and the fixed scale makes up for it.
     """
 
     scale: Tensor
@@ -33,8 +35,9 @@ class FoldedConv(nn.Module):
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
             mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
             lengths = torch.linalg.vector_norm(conv.weight, dim=(1, 2, 3), keepdim=True).clamp(min=1e-12)
-            self.weight = nn.Parameter(conv.weight / lengths)
-            self.register_buffer("scale", scale[:, None, None, None] * lengths)
+            stretch = lengths.clamp(min=lengths.median()).clamp(max=LONGEST_FILTER) / lengths
+            self.weight = nn.Parameter(conv.weight * stretch)
+            self.register_buffer("scale", scale[:, None, None, None] / stretch)
             self.register_buffer("shift", norm.bias - mean * scale)
 
     def forward(self, maps: Tensor) -> Tensor:
