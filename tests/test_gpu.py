@@ -29,7 +29,9 @@ def test_a_class_is_added_on_the_gpu(tmp_path, scenes, pretrained):
 
 @pytest.mark.parametrize("method", ["digeo", "retentive", "acsl"])
 @pytest.mark.parametrize("preset", ["fast", "paper"])
-def test_the_host_never_waits_for_the_gpu_inside_a_step(tmp_path, scenes, tiny, random_backbone, monkeypatch, preset, method):
+def test_the_host_never_waits_for_the_gpu_inside_a_step(
+    tmp_path, scenes, tiny, random_backbone, monkeypatch, preset, method
+):
     accumulate, steps = loop._accumulate, []
 
     def watched(network, parts):

@@ -23,7 +23,9 @@ def test_margins_of_voc_split_1_are_the_published_ones(real_data):
 
 
 def test_margins_by_hand():
-    assert prior_margins(torch.tensor([1.0, 3, 4])).tolist() == pytest.approx([math.log(8), math.log(8 / 3), math.log(2)])
+    assert prior_margins(torch.tensor([1.0, 3, 4])).tolist() == pytest.approx(
+        [math.log(8), math.log(8 / 3), math.log(2)]
+    )
 
 
 def test_learnable_margins_start_at_the_prior_and_stay_a_distribution():

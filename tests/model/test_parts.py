@@ -18,7 +18,9 @@ def random_boxes(count, seed=0):
 def test_overlaps_agree_with_torchvision():
     one, other = random_boxes(30), random_boxes(30, 1)
     assert torch.allclose(pairwise_iou(one, other), torchvision.ops.box_iou(one, other), atol=1e-5)
-    assert torch.allclose(generalised_iou(one, other), torchvision.ops.generalized_box_iou(one, other).diag(), atol=1e-5)
+    assert torch.allclose(
+        generalised_iou(one, other), torchvision.ops.generalized_box_iou(one, other).diag(), atol=1e-5
+    )
 
 
 def test_deltas_have_the_paper_s_weights_and_lead_to_the_box():

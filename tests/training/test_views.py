@@ -129,7 +129,9 @@ def test_every_rare_box_gets_a_tile_whatever_the_budget():
 
 def test_the_subsets_of_two_stage_methods():
     common = [sample([[0, 0, 9, 9]] * 4, "aaaa") for _ in range(10)]
-    data = Dataset([*common, sample([[0, 0, 9, 9]] * 3, "abb"), replace(sample([], ""), labelled=frozenset("ab"))], ("a", "b"))
+    data = Dataset(
+        [*common, sample([[0, 0, 9, 9]] * 3, "abb"), replace(sample([], ""), labelled=frozenset("ab"))], ("a", "b")
+    )
     base = subset(data, "base", {"b"}, 0)
     assert base.box_counts() == {"a": 41, "b": 0}
     assert [set(one.labelled) for one in base.samples[-2:]] == [{"a"}, {"a", "b"}]

@@ -1,0 +1,57 @@
+"""Install Rarebox from a wheel and from a git URL, and run the README's commands with it outside the checkout."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from rarebox.data.scenes import write_scenes, write_task
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+
+
+def run(*command: object, **options: object) -> None:
+    print("+", *command, flush=True)
+    subprocess.run([str(part) for part in command], check=True, **options)
+
+
+def install(folder: Path, requirement: object) -> Path:
+    """Return the programs of a new environment. It borrows this one's libraries, which take gigabytes."""
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", "--quiet", "--no-deps", requirement)
+    (next(folder.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    is_own_copy = f"import rarebox; assert rarebox.__file__.startswith({str(folder)!r})"
+    run(folder / "bin/python", "-c", is_own_copy, cwd=folder)
+    run(folder / "bin/rarebox", "--help", stdout=subprocess.DEVNULL)
+    return folder / "bin"
+
+
+def main(work: Path) -> None:
+    install(work / "from-git", f"git+{CHECKOUT.as_uri()}")
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", work, CHECKOUT, stdout=subprocess.DEVNULL)
+    programs = install(work / "from-wheel", next(work.glob("*.whl")))
+
+    # The files that the README speaks of.
+    base, shots, test = write_task(work / "all", ["disc", "square"], "star", scenes=24, tests=6, side=56)
+    for name, labels in (("my-data", base), ("few-shots", shots), ("test-data", test)):
+        (work / name).mkdir()
+        labels.rename(work / name / labels.name)
+        labels.with_suffix("").rename(work / name / labels.stem)
+    write_scenes(work / "new-class/gears.json", [["gear"]] * 5, ["gear"], 56)
+    write_scenes(work / "all/photos.json", [["star", "gear"]] * 3, ["star"], 56)
+    (work / "all/photos").rename(work / "photos")
+
+    readme = (CHECKOUT / "README.md").read_text(encoding="utf-8")
+    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "RAREBOX_CACHE": str(work / "cache")}
+    for line in re.findall(r"^rarebox .*", readme, re.MULTILINE):
+        run("sh", "-c", line, cwd=work, env=environment)
+    for program in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
+        run(programs / "python", "-c", program, cwd=work, env=environment)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch).resolve())
