@@ -35,8 +35,8 @@ class Frame(NamedTuple):
 
 
 def _upright(frame: av.VideoFrame, pixel_shape: Fraction) -> tuple[Image.Image, Fraction]:
-    image: Image.Image = frame.to_image()  # type: ignore[no-untyped-call]
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:  # type: ignore[call-overload]
+    image: Image.Image = frame.to_image()
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return image, pixel_shape
     a, b, c, d = np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist()
     if (turn := _TURNS.get((a, b, c, d))) is None:
@@ -77,7 +77,7 @@ class Video:
     @property
     def expected_frames(self) -> int:
         """A guess, for showing progress."""
-        return self._stream.frames or round(self._seconds * self.rate)
+        return max(0, self._stream.frames or round(self._seconds * self.rate))
 
     def _packets(self) -> Iterator[av.Packet | None]:
         """Yield the pictures' packets, and `None` to empty the decoder. An early end counts as damage."""

@@ -24,7 +24,7 @@ RESULTS_FILE = "detections.json"
 
 def spare_ids(own: Iterable[int | str | None]) -> Iterator[int]:
     """Count from 1, or from beyond all of a source's own ids."""
-    return count(1 + max((int(one) for one in own if str(one).isdecimal()), default=0))
+    return count(1 + max((int(one) for one in map(str, own) if one.isdecimal()), default=0))
 
 
 def complete_ids(own: Mapping[str, int | str], classes: Iterable[str]) -> dict[str, int | str]:
@@ -58,7 +58,7 @@ class ResultsWriter:
         self.images += 1
         ids = complete_ids(category_ids or {}, detections.classes)
         for (x0, y0, x1, y1), score, label in detections:
-            record = {
+            record: dict[str, Any] = {
                 "image_id": self.images if image_id is None else image_id,
                 "category_id": ids[label],
                 "bbox": [round(value, 3) for value in (x0, y0, x1 - x0, y1 - y0)],

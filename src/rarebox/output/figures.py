@@ -160,7 +160,9 @@ def _over_steps(title: str, curves: Curves, marker: str) -> tuple[Figure, Axes]:
 
 
 def loss_curves(stage: StageLog) -> Figure:
-    return _over_steps(f"Losses: {stage.name}", stage.losses, marker="")[0]
+    figure, axes = _over_steps(f"Losses: {stage.name}", stage.losses, marker="")
+    axes.axhline(0, color="grey", linewidth=0.8)  # which brings 0 into view, so that a flat loss looks flat
+    return figure
 
 
 def validation_curves(stage: StageLog) -> Figure:

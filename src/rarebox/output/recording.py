@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,7 +59,8 @@ class Recorder:
 
     def images(self) -> Iterator[tuple[ListedImage, Detections, tuple[int, int]]]:
         """Record the images, and yield each with its id, its boxes and its size."""
-        entries = self._listed.entries
+        if not (entries := self._listed.entries):
+            return
         outcomes = self._attempt(entry.path for entry in entries)
         for outcome, entry in zip(track(outcomes, "Detecting", len(entries)), entries, strict=True):
             if entry.id is None:
@@ -87,8 +89,9 @@ class Recorder:
                 return
             path = self._names.path_for(f"{entry.path.stem}.mp4", ".mp4") if self._names else None
             add_frame = stack.enter_context(write_video(path, video.rate)) if path else None
-            frames = track(self._in_frames(video.frames()), f"Detecting in {entry.name}", video.expected_frames)
-            for number, (frame, found) in enumerate(frames):
+            frames, expected = self._in_frames(video.frames()), video.expected_frames
+            tracked = track(islice(frames, expected), f"Detecting in {entry.name}", expected)
+            for number, (frame, found) in enumerate(chain(tracked, frames)):  # a file may hold more than it says
                 self._add(replace(entry, id=next(self._spare_ids)), found, number, round(float(frame.time), 6))
                 self.summary.frames += 1
                 if add_frame:

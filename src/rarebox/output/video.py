@@ -11,7 +11,7 @@ import numpy as np
 from rarebox.data.video import Frame
 
 TICK = Fraction(1, 90_000)
-FASTEST_RATE = 1000
+FASTEST_RATE = Fraction(1000)
 BT601 = 6  # FFmpeg's number for the matrix by which PyAV converts RGB. Unlabelled, large frames are read by another.
 
 
@@ -21,7 +21,8 @@ def write_video(path: Path, rate: Fraction) -> Iterator[Callable[[Frame], None]]
     last = -1
     try:
         with av.open(f"file:{path}", "w", "mp4") as container:
-            stream = container.add_stream("libx264", Fraction(min(rate, FASTEST_RATE)).limit_denominator(1001))
+            stream = container.add_stream("libx264", min(rate, FASTEST_RATE).limit_denominator(1001))
+            assert isinstance(stream, av.VideoStream)
             # Without reordered frames, the file's length is right at a variable frame rate too.
             stream.options = {"preset": "veryfast", "crf": "21", "bf": "0"}
             stream.pix_fmt, stream.codec_context.time_base, stream.codec_context.colorspace = "yuv420p", TICK, BT601

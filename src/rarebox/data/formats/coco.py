@@ -205,6 +205,7 @@ def write(
         for place, sample in enumerate(samples, 1):
             image_id = sample.id if own_ids else place
             width, height = sample.size_wh
+            image: dict[str, Any]
             image = {"id": image_id, "file_name": sample.name, "width": int(width), "height": int(height)}
             if sample.absent is not None:
                 for key, names in (("neg", sample.absent), ("not_exhaustive", sample.not_exhaustive)):

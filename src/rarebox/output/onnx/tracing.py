@@ -63,7 +63,6 @@ def trace(detector: Detector, size: WorkingSize) -> onnx.ModelProto:
             input_names=["pixels", "min_score"],
             output_names=["boxes", "scores", "classes"],
             opset_version=OPSET,
-            optimize=False,  # a runtime does the same as it loads the file, and far faster
             verbose=False,
         )
     assert program is not None

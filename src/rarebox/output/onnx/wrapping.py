@@ -62,7 +62,7 @@ def wrap(model: onnx.ModelProto, card: Card) -> None:
     """Make a traced detector whole: any image in, and boxes on that image out."""
     graph, around, size = model.graph, parser.parse_graph(_AROUND), card.working_size
     compose.add_prefix_graph(graph, "net_", inplace=True)
-    constants = {
+    constants: dict[str, np.ndarray] = {
         "long_side": np.array(size.long_side, np.float64),
         "short_side": np.array(size.short_side or np.inf, np.float64),
         "multiple": np.array(size.multiple, np.float64),
