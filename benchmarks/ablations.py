@@ -68,8 +68,8 @@ def run_variants(task: Task, seed: int, shots: int, names: list[str], ledger: Le
             detector.head = build_head(settings, len(dataset.classes), trunk, HIDDEN_WIDTH).to(device)
             for stage in stages:
                 part = subset(dataset, stage.data, novel, seed)
-                train = trainer.train_head if stage is first else trainer.train
-                train(stage, part, census_of(part, settings, trainer.background_share))
+                survey = trainer.pooled[2] if stage is first else trainer.prepare(stage, part)[1]
+                trainer.train_head(stage, part, census_of(part, settings, trainer.background_share), survey)
         ledger.add(name, task, seed, task.accuracy(task.detect(card, detector)))
 
 

@@ -74,7 +74,8 @@ def test_a_full_disk_leaves_the_last_good_state(tmp_path, scenes, tiny, tiny_mod
     with monkeypatch.context() as patch, pytest.raises(RareboxError, match="No space left"):
         patch.setattr(tensorfile, "save_file", filling)
         rarebox.train(scenes.base, scenes.shots, out=tmp_path / "m", **tiny)
-    assert [path.name for path in (tmp_path / "m/unfinished").glob("*safetensors")] == ["prior proposer.safetensors"]
+    left = {path.stem for path in (tmp_path / "m/unfinished").iterdir()}
+    assert "prior proposer" in left and not [name for name in left if name == "prior" or "partial" in name]
     rarebox.train(scenes.base, scenes.shots, out=tmp_path / "m", **tiny)
     assert same_files(tmp_path / "m", tiny_model)
 

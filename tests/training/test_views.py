@@ -13,7 +13,8 @@ from rarebox.settings import settings_from
 from rarebox.training.cells import cell_targets
 from rarebox.training.collage import collage
 from rarebox.training.planning import Budget, plan_views
-from rarebox.training.regions import fair_sample, label_regions
+from rarebox.training.pooling import keep_shares
+from rarebox.training.regions import fair_sample, label_regions, untrusted_views
 from rarebox.training.scale import with_sizes
 from rarebox.training.subsets import subset
 from rarebox.training.views import Labeller, Marks, Piece, View
@@ -137,3 +138,21 @@ def test_the_subsets_of_two_stage_methods():
     assert [set(one.labelled) for one in base.samples[-2:]] == [{"a"}, {"a", "b"}]
     assert subset(data, "novel", {"b"}, 0).box_counts() == {"a": 0, "b": 2}
     assert subset(data, "balanced", {"b"}, 0).box_counts() == {"a": 2, "b": 2}
+
+
+def test_only_the_largest_classes_lose_regions():
+    expected = torch.tensor([1000.0, 10, 100, 0])
+    assert (keep_shares(expected, 170) * expected).tolist() == pytest.approx([80, 10, 80, 0])
+    assert keep_shares(expected, 5000).tolist() == [1] * 4
+
+
+def test_sources_that_each_label_their_own_classes_still_teach_background():
+    is_novel = torch.tensor([False, False, True])
+    base, shots, only_first, only_second = [0, 0, 1], [1, 1, 1], [0, 1, 1], [1, 0, 1]
+    assert untrusted_views(torch.tensor([base, base, shots]).bool(), is_novel).tolist() == [False, False, True]
+    assert not untrusted_views(torch.tensor([only_first, only_second, shots]).bool(), is_novel).any()
+
+
+def test_a_class_that_colours_its_whole_image_leaves_some_background():
+    weights = cell_targets(marks_of([]), 0.5 + torch.arange(100.0).view(10, 10), False, 16)[..., 5]
+    assert 0.55 < (weights > 0).float().mean() < 0.65

@@ -45,6 +45,10 @@ class Reduction(nn.Module):
     def width(self) -> int:
         return self.matrix.shape[1]
 
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.matrix.any())
+
     def forward(self, features: Tensor) -> Tensor:
         return (features.float() - self.mean) @ self.matrix
 

@@ -28,6 +28,7 @@ from rarebox.training.frozen import FrozenTrainer
 from rarebox.training.memory import BACKGROUND, DENIED, FALSE_ALARM, Memory, Patches, relabelled
 from rarebox.training.objective import Census, HeadObjective
 from rarebox.training.planning import Budget
+from rarebox.training.pooling import pool
 from rarebox.training.regions import RegionTable, Survey
 from rarebox.training.run import Run, running
 from rarebox.training.subsets import novel_classes
@@ -64,19 +65,20 @@ def _look(
     """Teach the finder where the new boxes are, and return the regions that it and the proposer find."""
     proposer, parts = trainer.detector.proposer, [remembered]
     collages = COLLAGES_A_CLASS * len(novel_classes(dataset))
-    plan = trainer.plan(STAGE, dataset, Budget(min(2 * len(dataset.samples), 100), 2, collages, 100))
-    for _, view, features in trainer.read(plan, plan.share(), "Computing features"):
-        marks, targets = trainer.labeller(view), trainer.targets(view, features)
+    course = trainer.course(STAGE, dataset, Budget(min(2 * len(dataset.samples), 100), 2, collages, 100))
+    for number, features in course.read(course.share(), "Computing features"):
+        marks = course.labeller(course.views[number])
         if len(marks.labels):
             owners = assign(marks.boxes, features.shape[0], features.shape[1], proposer.patch).owner
+            targets = course.targets(number, features, near_only=True)
             parts.append(object_patches(proposer, features, targets, outcomes[marks.labels[owners]]))
-        elif not view.pieces[0].sample.labels:
+        elif not course.views[number].pieces[0].sample.labels:
+            targets = course.targets(number, features, near_only=False)
             parts.append(background_patches(proposer, features, targets, CORRECTION_PATCHES))
     patches = Patches.joined(parts)
     if finder is not None:
         train_finder(finder, patches, trainer.settings.effort, trainer.run)
-    trainer.fitted = True
-    return trainer.pool(plan, finder), patches
+    return pool(STAGE.name, trainer.detector, course, trainer.run, finder), patches
 
 
 @torch.no_grad()
@@ -91,7 +93,7 @@ def _as_outcomes(survey: Survey, detector: Detector, outcomes: Tensor, is_novel:
     belief, guess = head.probabilities(logits).cpu().max(dim=1)
     wrong = (belief * empty.objectness > ALARM_SCORE) & ~open_by_view[empty.view, guess]
     corrections = replace(empty, labels=torch.where(wrong, FALSE_ALARM, DENIED), apart=torch.zeros_like(wrong))
-    known = survey.known(is_novel).to("cpu")
+    known = survey.known(is_novel, other_background=True).to("cpu")
     return RegionTable.joined([relabelled(known[~said_empty[known.view]], outcomes), corrections])
 
 

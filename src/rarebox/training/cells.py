@@ -11,6 +11,7 @@ from rarebox.model.dense import DenseProposer, cell_centres
 from rarebox.training.views import Marks
 
 LIKENESS = 0.15  # from which a patch may be an unmarked object, and is not taught as background
+MOST_SUSPECT = 0.4  # of the cells outside the boxes
 NEAR = 1.5  # half-sides from an object's centre
 POSITIVE_WEIGHT = 16.0
 TOKEN_DROPOUT = 0.1
@@ -46,17 +47,21 @@ def assign(boxes: Tensor, rows: int, columns: int, stride: float) -> Assignment:
     return Assignment(owner[:, 0], reach.gather(1, owner)[:, 0] <= 1, off_centre.gather(1, owner)[:, 0], reach.amin(1))
 
 
-def cell_targets(marks: Marks, likeness: Tensor, base_is_open: bool, patch: int) -> Tensor:
+def cell_targets(marks: Marks, likeness: Tensor, near_only: bool, patch: int) -> Tensor:
     """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the share of IoU to predict.
 
-    `likeness` is (h, w): how much each patch looks like a class that may be unmarked here. Where common classes are
-    unmarked, nothing away from the boxes is known to be background.
+    `likeness` is (h, w): how much each patch looks like a class that may be unmarked here. With `near_only`,
+    nothing away from the boxes is taught as background.
     """
     rows, columns = 2 * likeness.shape[0], 2 * likeness.shape[1]
     cells = assign(marks.boxes, rows, columns, patch / 2)
-    suspect = F.max_pool2d(F.interpolate(likeness[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1) > LIKENESS
-    background = ~cells.inside & ~suspect.flatten() & ~assign(marks.ignored, rows, columns, patch / 2).inside
-    if base_is_open:
+    likeness = F.max_pool2d(F.interpolate(likeness[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1).flatten()
+    # A class can colour its whole image, as a texture does, and some background must remain to learn from.
+    suspect = likeness > likeness.where(~cells.inside, torch.nan).cpu().nanquantile(1 - MOST_SUSPECT).clamp(
+        min=LIKENESS
+    )
+    background = ~cells.inside & ~suspect & ~assign(marks.ignored, rows, columns, patch / 2).inside
+    if near_only:
         background &= cells.nearest < NEAR
     # A large object counts for more than a small one, but far less than by its area.
     importance = (cells.object_sum(cells.inside.float()) / 16) ** 0.25

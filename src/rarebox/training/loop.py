@@ -100,9 +100,8 @@ def fit(
         network = DistributedDataParallel(objective, broadcast_buffers=False)
     recent: list[dict[str, Tensor]] = []
     recorded = saved = time.monotonic()
-    steps = track(range(first, schedule.steps), f"Training: {stage}", schedule.steps, first)
-    stream = batches(first)
-    for step in steps:
+    stream = batches(first) if first < schedule.steps else iter(())
+    for step in track(range(first, schedule.steps), f"Training: {stage}", schedule.steps, first):
         torch.manual_seed(seed_of(run.seed, stage, step, cluster.rank()))
         objective.zero_grad()
         recent.append(_accumulate(network, next(stream)))

@@ -90,7 +90,17 @@ class Survey:
     table: RegionTable
     open_by_view: Tensor  # (V, C) classes that may be there, unmarked
 
-    def known(self, is_novel: Tensor) -> RegionTable:
-        """Return the table without what lies apart from the boxes where common classes are unmarked."""
-        common_are_open = (self.open_by_view & ~is_novel).any(dim=1).to(self.table.view.device)
-        return self.table[~(self.table.apart & common_are_open[self.table.view])]
+    def known(self, is_novel: Tensor, *, other_background: bool = False) -> RegionTable:
+        """Return the table without what lies apart from the boxes in `untrusted_views`."""
+        untrusted = untrusted_views(self.open_by_view, is_novel, other_background=other_background)
+        return self.table[~(self.table.apart & untrusted.to(self.table.view.device)[self.table.view])]
+
+
+def untrusted_views(open_by_view: Tensor, is_novel: Tensor, *, other_background: bool = False) -> Tensor:
+    """Return (V,) flags of the views whose background is best left alone, because common classes are unmarked in it.
+
+    That takes other background to learn from. Where each source labels its own classes there is none, and only what
+    looks like an object is left out.
+    """
+    common_are_open = (open_by_view & ~is_novel).any(dim=1)
+    return common_are_open & (other_background or bool(common_are_open.float().mean() < 0.75))

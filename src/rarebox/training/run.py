@@ -2,16 +2,18 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from rarebox.card import LOG_FILE, UNFINISHED
 from rarebox.errors import RareboxError
 from rarebox.files import atomic_file
+from rarebox.model.tensorfile import read_tensors, write_tensors
 from rarebox.outfolder import is_finished
 from rarebox.training import cluster
 
@@ -24,6 +26,15 @@ class Run:
 
     def checkpoint(self, stage: str) -> Path:
         return self.folder / UNFINISHED / f"{stage}.safetensors"
+
+    def memo(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """Return what all processes compute together, or what they did before the run was interrupted."""
+        with suppress(RareboxError):
+            return read_tensors(self.checkpoint(name))
+        tensors = dict(compute())
+        if cluster.rank() == 0:
+            write_tensors(self.checkpoint(name), tensors)
+        return tensors
 
     def record(self, stage: str, step: int, kind: str, values: Mapping[str, Any]) -> None:
         """Log a stage's "losses" or its "val" scores."""
@@ -89,6 +100,9 @@ def running(folder: Path, description: Mapping[str, Any], seed: int, *, tensorbo
             if cluster.rank() == 0:
                 _claim(folder, description, stack)
                 board = writer and stack.enter_context(writer(folder / "tensorboard"))
+        with cluster.together():
+            if not (folder / UNFINISHED).is_dir():
+                raise RareboxError(f"{folder}: must be on a disk that all the job's machines share.")
         yield Run(folder, seed, board)
     if cluster.rank() == 0:
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)

@@ -1,0 +1,54 @@
+"""The views that a stage on a frozen backbone learns from, with their features and labels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rarebox.progress import track
+from rarebox.training import cluster
+from rarebox.training.cells import cell_targets
+from rarebox.training.features import FeatureCache
+from rarebox.training.regions import untrusted_views
+from rarebox.training.views import Labeller, View
+
+
+@dataclass(frozen=True)
+class Course:
+    views: list[View]
+    repeats: np.ndarray  # how often the proposer sees each, in an epoch
+    labeller: Labeller
+    cache: FeatureCache
+
+    @cached_property
+    def open_by_view(self) -> Tensor:
+        return torch.stack([self.labeller.open_classes(view) for view in self.views])
+
+    @cached_property
+    def untrusted(self) -> list[bool]:
+        return untrusted_views(self.open_by_view, self.labeller.is_novel).tolist()
+
+    def share(self) -> list[int]:
+        """Return the numbers of this process's views. With fewer views than processes, some take one twice."""
+        return list(cluster.shard(range(len(self.views)))) or [cluster.rank() % len(self.views)]
+
+    def read(
+        self, numbers: Sequence[int], title: str, total: int | None = None, done: int = 0
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Yield those views' numbers, each with its (h, w, L, D) features."""
+        found = track(self.cache.read(self.views[number] for number in numbers), title, total or len(numbers), done)
+        return ((number, features) for (_, features), number in zip(found, numbers, strict=True))
+
+    def targets(
+        self, number: int, features: Tensor, probes: Tensor | None = None, *, near_only: bool | None = None
+    ) -> Tensor:
+        """Return a view's `cell_targets`. With `likeness_probes`, what may be an unmarked object is no background."""
+        marks = self.labeller(self.views[number]).to(features.device)
+        likeness = torch.zeros(features.shape[:2], device=features.device)
+        if probes is not None:
+            likeness = ((features[:, :, -1].float() @ probes[:-1] + probes[-1]) * marks.open).amax(dim=-1)
+        near_only = self.untrusted[number] if near_only is None else near_only
+        return cell_targets(marks, likeness, near_only, self.cache.backbone.patch)
