@@ -1,8 +1,10 @@
 """Each method as a short list of stages over the one model and the one loop."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from rarebox.data.sampling import default_threshold
 from rarebox.errors import RareboxError
 from rarebox.settings import Centres, Margins, Settings
 
@@ -35,6 +37,13 @@ def centres_of(settings: Settings) -> Centres:
     if settings.method in ("digeo", "prior") or settings.start == "prior":
         return settings.centres or "etf"
     return settings.centres or ("cosine" if settings.method in ("tfa", "retentive") else "linear")
+
+
+def repeat_threshold_of(settings: Settings, stage: Stage, classes_by_image: Sequence[Collection[str]]) -> float:
+    """Return the threshold of a stage's repeat-factor sampling. At 0 nothing repeats."""
+    if not stage.resample:
+        return 0.0
+    return default_threshold(classes_by_image) if settings.repeat_threshold is None else settings.repeat_threshold
 
 
 def stages_of(settings: Settings) -> list[Stage]:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from rarebox.data.records import Dataset
-from rarebox.data.sampling import class_repeats, default_threshold, repeat_factors
-from rarebox.methods import Stage
+from rarebox.data.sampling import class_repeats, repeat_factors
+from rarebox.methods import Stage, repeat_threshold_of
 from rarebox.model.assembly import working_size
 from rarebox.model.detector import Detector
 from rarebox.settings import Settings
@@ -44,10 +44,6 @@ class FrozenTrainer:
         # The views and regions of the part of the data last trained on, which the next stage often shares.
         self.pooled: tuple[str, Course, Survey] | None = None
 
-    def _threshold(self, stage: Stage, labels: list[tuple[str, ...]]) -> float:
-        given = self.settings.repeat_threshold
-        return 0.0 if not stage.resample else default_threshold(labels) if given is None else given
-
     def _budget(self, stage: Stage, dataset: Dataset) -> Budget:
         share, novel = min(1.0, self.settings.effort), self.labeller.novel
         views = round(VIEWS[self.settings.preset] * share)
@@ -62,7 +58,7 @@ class FrozenTrainer:
         settings, size = self.settings, working_size(self.settings, self.detector)
         groups, collages = plan_views(dataset, self.labeller.novel, size, settings.tile, budget)
         labels = [group[0].pieces[0].sample.labels for group in groups]
-        factors = repeat_factors(labels, self._threshold(stage, labels))
+        factors = repeat_factors(labels, repeat_threshold_of(self.settings, stage, labels))
         repeats = [factor / len(group) for factor, group in zip(factors, groups, strict=True) for _ in group]
         # Collages are repeats of the rare classes too, so they come and go with resampling.
         collages = collages if stage.resample and settings.repeat_threshold != 0 else []
@@ -90,7 +86,7 @@ class FrozenTrainer:
 
     def train_head(self, stage: Stage, dataset: Dataset, census: Census, survey: Survey) -> HeadObjective:
         labels, boxes = [sample.labels for sample in dataset.samples], census.boxes[:-1]
-        repeats = class_repeats(labels, self._threshold(stage, labels))
+        repeats = class_repeats(labels, repeat_threshold_of(self.settings, stage, labels))
         weights = boxes * torch.tensor([repeats.get(name, 1.0) for name in dataset.classes])
         table, unmarked = survey.known(self.labeller.is_novel), survey.open_by_view & (boxes > 0)
         lessons = Lessons.of(table, weights, unmarked, infer=self.settings.infer_unmarked)

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from rarebox.data.records import Dataset
-from rarebox.data.sampling import default_threshold, repeat_factors
-from rarebox.methods import Stage
+from rarebox.data.sampling import repeat_factors
+from rarebox.methods import Stage, repeat_threshold_of
 from rarebox.model.assembly import working_size
 from rarebox.model.detector import Detector
 from rarebox.settings import Settings
@@ -63,8 +63,6 @@ class PaperTrainer:
     def batches(self, stage: Stage, dataset: Dataset) -> Batches:
         settings, labels = self.settings, [sample.labels for sample in dataset.samples]
         assert settings.image_size is not None and settings.batch_size is not None
-        given = settings.repeat_threshold
-        threshold = 0.0 if not stage.resample else default_threshold(labels) if given is None else given
         sizes = training_sizes(settings.image_size, settings.short_sides)
         largest = sizes[-1]
         assert largest.short_side is not None
@@ -72,7 +70,7 @@ class PaperTrainer:
         pixels = largest.long_side * largest.short_side + sum(side**2 for side in sides)
         return Batches(
             dataset.samples,
-            repeat_factors(labels, threshold),
+            repeat_factors(labels, repeat_threshold_of(settings, stage, labels)),
             sizes,
             max(settings.batch_size, cluster.size()),
             part_size(self.detector, pixels),
