@@ -56,14 +56,14 @@ class Settings:
 
     # Prediction.
     min_score: float | None = None
-    max_detections: int = 100
+    max_detections: int | None = None
 
 
 _PRESETS: dict[str, dict[str, Any]] = {
     "fast": {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "rate": 4e-3, "batch_size": 4, "min_score": 1e-3},
     "accurate": {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m", "rate": 4e-3, "batch_size": 4, "min_score": 1e-3},
     "paper": {"backbone": "resnet101.a1_in1k", "rate": 0.02, "batch_size": 16, "min_score": 0.05}
-    | {"image_size": 1333, "steps": 20_000, "tile": 0},
+    | {"image_size": 1333, "steps": 20_000, "tile": 0, "max_detections": 100},
 }
 _RANGES: dict[str, tuple[float, float]] = {
     "image_size": (32, 4096),
@@ -81,7 +81,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "short_sides": (32, 1333),
     "regions_per_image": (4, 1000),
     "min_score": (0, 1),
-    "max_detections": (1, 2000),
+    "max_detections": (1, 1000),
 }
 
 

@@ -15,7 +15,7 @@ from rarebox.training.collage import collage
 from rarebox.training.planning import Budget, plan_views
 from rarebox.training.pooling import keep_shares
 from rarebox.training.regions import fair_sample, label_regions, untrusted_views
-from rarebox.training.scale import with_sizes
+from rarebox.training.scale import with_room, with_sizes
 from rarebox.training.subsets import subset
 from rarebox.training.views import Labeller, Marks, Piece, View
 
@@ -118,6 +118,12 @@ def test_sizes_follow_from_the_boxes(size_wh, side, image_size, tile):
     data = Dataset([sample([0, 0, side, side], "a", size_wh)], ("a",))
     sized = with_sizes(settings_from({}), data, 14)
     assert (sized.image_size, sized.tile) == (image_size, tile)
+
+
+@pytest.mark.parametrize(("boxes", "room"), [(3, 100), (200, 300), (2000, 600)])
+def test_crowded_data_gets_more_detections(boxes, room):
+    data = Dataset([sample([[0, 0, 9, 9]] * boxes, "a" * boxes)], ("a",))
+    assert with_room(settings_from({}), data).max_detections == room
 
 
 def test_every_rare_box_gets_a_tile_whatever_the_budget():

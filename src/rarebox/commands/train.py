@@ -10,6 +10,7 @@ from rarebox.data.inputs import load_training_data, log_classes
 from rarebox.data.loading import load_dataset
 from rarebox.data.records import Dataset
 from rarebox.errors import RareboxError
+from rarebox.extras import require_extra
 from rarebox.files import StrPath, flattened
 from rarebox.inference import Model
 from rarebox.methods import stages_of
@@ -54,6 +55,8 @@ def train(
     given |= {"image_size": image_size, "backbone": backbone and str(backbone)}
     settings = settings_from(read_config(config) | {k: v for k, v in given.items() if v is not None}, "train")
     stages_of(settings)
+    if tensorboard:
+        require_extra("tensorboard", "--tensorboard", "tensorboard")
     dataset = load_training_data(data, images)
     if not dataset.classes:
         raise RareboxError(f"{', '.join(map(str, flattened(data)))}: no boxes, so there is nothing to learn.")

@@ -4,6 +4,7 @@ B: images. K: regions. T: classes that `train` knew. A: classes to which `add` g
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,12 @@ FINDER_WIDTH = 64
 
 def small_trunk(width: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, HIDDEN_WIDTH), nn.ReLU())
+
+
+class Verdict(NamedTuple):
+    scores: Tensor  # (B, K, C)
+    deltas: Tensor  # (B, K, 1, 4)
+    left: Tensor  # (B, K, 1) the share of belief that is left to the trained head
 
 
 class Addition(nn.Module):
@@ -45,8 +52,8 @@ class Addition(nn.Module):
     def inputs(self, described: Tensor) -> Tensor:
         return F.normalize(described.float() - self.centre, dim=-1) * self.centre.shape[0] ** 0.5
 
-    def forward(self, described: Tensor) -> tuple[Tensor, Tensor]:
-        """Return (B, K, C) scores, and the (B, K, 1) share of belief that is left to the trained head."""
-        own = self.head(self.inputs(described)).logits.softmax(dim=-1)[..., self.trained : -2]
+    def forward(self, described: Tensor) -> Verdict:
+        output = self.head(self.inputs(described))
+        own = output.logits.softmax(dim=-1)[..., self.trained : -2]
         by_class = own @ F.pad(self.columns, (0, 0, 0, 1))
-        return by_class, (1 - own.sum(dim=-1, keepdim=True)).clamp(min=0)
+        return Verdict(by_class, output.deltas, (1 - own.sum(dim=-1, keepdim=True)).clamp(min=0))

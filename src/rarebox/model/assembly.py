@@ -45,7 +45,7 @@ def build_head(settings: Settings, classes: int, trunk: nn.Sequential, width: in
 
 def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], weights: Path | None) -> Detector:
     """Return an untrained detector. Without `weights`, its backbone is random too."""
-    assert settings.min_score is not None
+    assert settings.min_score is not None and settings.max_detections is not None
     most, network = settings.max_detections, create_network(backbone["architecture"], weights)
     if settings.preset == "paper":
         pyramid, decoupled = PyramidBackbone(FrozenNormResNet(network, backbone)), settings.method == "defrcn"
@@ -59,7 +59,7 @@ def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], w
     width = vit.width * len(vit.blocks)
     pooler = MeanPooler(width, vit.patch)
     head = build_head(settings, classes, small_trunk(pooler.whitening.width), HIDDEN_WIDTH)
-    selection = Selection(min(most, 1500), 3 * most, 0.3, settings.min_score, most)
+    selection = Selection(max(most, 100), 3 * max(most, 100), 0.3, settings.min_score, most)
     return Detector(vit, DenseProposer(width, vit.patch), pooler, head, selection)
 
 

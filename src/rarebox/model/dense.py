@@ -144,14 +144,13 @@ class DenseProposer(nn.Module):
         boxes = clipped(cells.boxes, columns * self.patch // 2, rows * self.patch // 2)
         table = torch.cat([boxes, (-2 * cells.log_errors).exp(), scores[..., None]], dim=-1).flatten(1, 2)
         # Empty rows let the smallest image fill the fixed counts.
-        table = F.pad(table, (0, 0, 0, VOTERS))
-        scores, peaks = F.pad((scores * torch.where(is_peak, 1.0, 0.01)).flatten(1), (0, VOTERS)).topk(
-            max(PEAKS, count)
-        )
+        most_peaks, voters = max(PEAKS, 2 * count), max(VOTERS, 5 * count)
+        table, ranks = F.pad(table, (0, 0, 0, voters)), (scores * torch.where(is_peak, 1.0, 0.01)).flatten(1)
+        scores, peaks = F.pad(ranks, (0, voters)).topk(most_peaks)
         boxes = take(table, peaks)[..., :4]
 
         # A cell knows the sides near it far better than the others, so all cells on an object vote, side by side.
-        votes, precisions, trust = take(table, table[..., 8].topk(VOTERS).indices).split(4, dim=-1)
+        votes, precisions, trust = take(table, table[..., 8].topk(voters).indices).split(4, dim=-1)
         say = (pairwise_iou(boxes, votes) - SAME_OBJECT_IOU).clamp(min=0) * trust.transpose(1, 2)
         boxes = (say @ (precisions * votes) + 1e-6 * boxes) / (say @ precisions + 1e-6)
 

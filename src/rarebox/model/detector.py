@@ -55,18 +55,19 @@ class Detector(nn.Module):
         selection, own = self.selection, self.selection.proposals
         boxes, objectness = self.proposer.find(features, size_hw, own, self.addition.finder if self.addition else None)
         pooled, objectness = self.pooler(features, boxes), objectness[..., None]
-        added, left = self.addition(self.head.describe(pooled)) if self.addition else (None, None)
+        added = self.addition(self.head.describe(pooled)) if self.addition else None
 
         lists, ranks = [], []
         for head in filter(None, (self.head, self.retained)):
             output = head(pooled[:, :own])
             placed, scores = moved(boxes[:, :own, None], output.deltas), head.probabilities(output.logits)
-            if added is not None and left is not None:
-                scores = scores * left[:, :own] + added[:, :own, : scores.shape[2]]
+            if added is not None:
+                scores = scores * added.left[:, :own] + added.scores[:, :own, : scores.shape[2]]
             lists.append(candidates(placed, scores * objectness[:, :own], selection.candidates))
             ranks.append(lists[-1].scores + RETAINED_BONUS * (head is self.retained))
         if added is not None:
-            lists.append(candidates(boxes[:, :, None], added * objectness, selection.candidates))
+            placed = moved(boxes[:, :, None], added.deltas)
+            lists.append(candidates(placed, added.scores * objectness, selection.candidates))
             ranks.append(lists[-1].scores)
 
         placed, scores, classes = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))

@@ -36,13 +36,12 @@ from rarebox.training.trainers import trainer_for
 from rarebox.training.tuition import SURELY_OBJECT, Lessons, head_steps, teach
 from rarebox.training.validation import usual_thresholds
 from rarebox.training.views import Labeller
-from rarebox.training.whitening import likeness_probes
 
 STAGE = Stage("addition", margins="prior", resample=True)
 COLLAGES_A_CLASS = 6
 CORRECTION_PATCHES = 200  # of each view without boxes
 ALARM_SCORE = 0.05  # from which a region of an image without boxes is corrected
-LIKENESS = 0.3  # from which remembered background may be an added class, unmarked
+LIKENESS = 0.4  # from which remembered background may be an added class, unmarked
 CORRECTION_SHARE, CORRECTION_CAUTION = 0.1, 4.0
 
 
@@ -110,11 +109,10 @@ def _lessons(card: Card, addition: Addition, table: RegionTable, infer: bool) ->
     boxes = torch.cat([counts, CORRECTION_CAUTION * corrections + 1, counts.sum()[None]])
 
     # The proposer was taught that these classes were background, so its objectness cannot vouch for them.
-    is_background, objectness = labels == total - 1, table.objectness
-    if card.added and is_background.sum() > 1:
-        probes = likeness_probes(features[is_background], class_means(features, labels, total)[trained : len(names)])
-        alike = table.apart & ((features @ probes[:-1] + probes[-1]).amax(dim=1) > LIKENESS)
-        objectness = torch.where(alike, objectness.clamp(min=SURELY_OBJECT + 0.01), objectness)
+    means = class_means(features, labels, total)[trained : len(names)]
+    likeness = features @ means.T / (means.square().sum(dim=1) + 1e-6)
+    alike = table.apart & (likeness > LIKENESS).any(dim=1)
+    objectness = torch.where(alike, table.objectness.clamp(min=SURELY_OBJECT + 0.01), table.objectness)
     may_be_unmarked = torch.cat([is_rare[:trained], torch.ones(len(card.added), dtype=torch.bool), torch.zeros(2) > 0])
     table = replace(table, features=features, labels=labels, objectness=objectness, view=torch.zeros_like(labels))
     lessons = Lessons.of(

@@ -14,9 +14,9 @@ from rarebox.training.memory import BACKGROUND, Patches
 from rarebox.training.run import Run
 from rarebox.training.whitening import likeness_probes
 
-STEPS, BATCH, RATE = 200, 256, 3e-3
+STEPS, BATCH, RATE = 400, 256, 3e-3
 OBJECT_SHARE = 0.25  # of a batch
-NOISE = 0.5
+NOISE = 0.3
 EACH_VIEW = 150  # patches on and around its objects
 
 

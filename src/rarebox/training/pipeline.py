@@ -26,7 +26,7 @@ from rarebox.training.diagnostics import geometry_of
 from rarebox.training.memory import BACKGROUND, Memory, relabelled
 from rarebox.training.objective import Census
 from rarebox.training.run import Run, running
-from rarebox.training.scale import with_sizes
+from rarebox.training.scale import with_room, with_sizes
 from rarebox.training.subsets import novel_classes, subset
 from rarebox.training.trainers import trainer_for
 from rarebox.training.validation import detect_sharded, usual_thresholds, validated_thresholds
@@ -36,6 +36,7 @@ def untrained(dataset: Dataset, settings: Settings, description: Mapping[str, An
     """Return a new detector on its pretrained backbone, its card, and the settings with the sizes filled in."""
     assert settings.backbone is not None
     backbone, weights = describe_backbone(settings.backbone), weights_path(settings.backbone)
+    settings = with_room(settings, dataset)
     torch.manual_seed(settings.seed)
     detector = build_detector(settings, len(dataset.classes), backbone, weights)
     if settings.preset != "paper":

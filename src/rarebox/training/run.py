@@ -81,13 +81,10 @@ def _claim(folder: Path, description: Mapping[str, Any], stack: ExitStack) -> No
         draft.unlink()
 
 
-def board_writer() -> Any:
-    """Return TensorBoard's writer class."""
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise RareboxError("--tensorboard needs the `tensorboard` extra: pip install tensorboard") from error
-    return SummaryWriter
+def _board(folder: Path) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter(folder / "tensorboard")
 
 
 @contextmanager
@@ -96,10 +93,9 @@ def running(folder: Path, description: Mapping[str, Any], seed: int, *, tensorbo
     with ExitStack() as stack:
         board = None
         with cluster.together():
-            writer = board_writer() if tensorboard else None
             if cluster.rank() == 0:
                 _claim(folder, description, stack)
-                board = writer and stack.enter_context(writer(folder / "tensorboard"))
+                board = stack.enter_context(_board(folder)) if tensorboard else None
         with cluster.together():
             if not (folder / UNFINISHED).is_dir():
                 raise RareboxError(f"{folder}: must be on a disk that all the job's machines share.")

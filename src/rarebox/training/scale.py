@@ -1,4 +1,4 @@
-"""The working size and the tile size that suit the data's boxes."""
+"""The working size, the tile size and the number of detections that suit the data's boxes."""
 
 import math
 from dataclasses import replace
@@ -11,7 +11,14 @@ from rarebox.settings import SMALLEST_TILE, Settings
 PATCH_BUDGETS = {"fast": (780, 1040), "accurate": (1200, 1700)}  # the fewest and the most patches in a view
 WANTED_PATCHES = 2.4  # across a small object
 TILE_BELOW_PATCHES = 1.3
+DETECTIONS = (100, 600)
 MOST_ENLARGEMENT = {"whole": 3.0, "tile": 1.25}
+
+
+def with_room(settings: Settings, dataset: Dataset) -> Settings:
+    """Return the settings with room for the detections of a crowded image."""
+    crowded = np.quantile([len(sample.labels) for sample in dataset.samples], 0.99, method="lower")
+    return replace(settings, max_detections=settings.max_detections or int(np.clip(1.5 * crowded, *DETECTIONS)))
 
 
 def with_sizes(settings: Settings, dataset: Dataset, patch: int) -> Settings:
