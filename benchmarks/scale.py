@@ -15,7 +15,7 @@ from rarebox.data.records import Sample
 from rarebox.data.scenes import SHAPES, draw_scene
 
 # Images, classes, and boxes in one crowded image.
-CASES = {"400": (400, 10, 0), "4000": (4000, 10, 0), "4000x1200": (4000, 1200, 0), "crowded": (400, 10, 2000)}
+CASES = {"400": (400, 10, 0), "4000": (4000, 10, 0), "classes": (400, 1200, 0), "crowded": (400, 10, 2000)}
 
 
 def write_case(folder: Path, images: int, classes: int, crowded: int, side: int) -> Path:

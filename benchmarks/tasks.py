@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import torch
-
 from rarebox.card import Card
 from rarebox.cli.terminal import show_table
 from rarebox.data.loading import load_dataset
@@ -18,11 +16,9 @@ from rarebox.detections import Detections
 from rarebox.evaluation.metrics import evaluate
 from rarebox.evaluation.trial import detect_all
 from rarebox.model.detector import Detector
-from rarebox.model.hardware import choose_device
-from rarebox.model.storage import as_model, load_detector
-from rarebox.training.features import FeatureCache
+from rarebox.model.storage import load_detector
+from rarebox.training.features import cached_model
 from rarebox.training.validation import f1_curve
-from rarebox.training.views import Piece, View
 
 ACCURACY = ("bAP50", "nAP50", "bAP", "nAP")
 
@@ -64,17 +60,7 @@ class Task:
 
     def detect(self, card: Card, detector: Detector) -> list[Detections]:
         """Return what `eval` would find, but keep the test images' features, since many models share them."""
-        if card.settings["preset"] == "paper" or card.settings["tile"]:
-            return detect_all(as_model(card, detector), self.test)
-        device, samples, found = choose_device(), self.test.samples, []
-        views = [View.of(Piece(s, (0, 0, *s.size_wh), card.working_size.of(s.size_wh))) for s in samples]
-        for view, features in FeatureCache(detector.to(device).eval().backbone, device).read(views):
-            with torch.no_grad():
-                boxes, scores, classes = (p[0].cpu() for p in detector.detect(features[None], view.size_wh[::-1]))
-            boxes = boxes * (torch.tensor(view.pieces[0].sample.size_wh) / torch.tensor(view.size_wh)).repeat(2)
-            labels = tuple(card.classes[number] for number in classes)
-            found.append(Detections(boxes.numpy(), scores.numpy(), labels, tuple(card.classes))[scores.numpy() > 0])
-        return found
+        return detect_all(cached_model(card, detector), self.test)
 
     def score(self, model: Path) -> dict[str, float]:
         card, detector = load_detector(model)

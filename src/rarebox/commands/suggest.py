@@ -42,6 +42,15 @@ class Suggestion:
     score: float
 
 
+def _load(model: StrPath | Model) -> Model:
+    if isinstance(model, Model) or not Path(model).is_dir():
+        return as_loaded(model)
+    from rarebox.model.storage import load_detector
+    from rarebox.training.features import cached_model
+
+    return cached_model(*load_detector(Path(model)))
+
+
 def _wanted(model: Model, classes: str | Collection[str] | None) -> list[str]:
     if not classes:
         if not model.card.novel:
@@ -101,7 +110,7 @@ def suggest(
     if top < 1:
         raise RareboxError(f"--top is {top}, but must be 1 or more.")
     paths = flattened(sources)
-    listed, loaded = list_all(paths, images=images), as_loaded(model)
+    listed, loaded = list_all(paths, images=images), _load(model)
     wanted, (labels, held_out) = _wanted(loaded, classes), _labels(paths, images)
     if held_out:
         log.info(f"Leaving out {len(held_out):,} validation and test images, which training must not see.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from rarebox.card import CARD_FILE, Card, read_card
 from rarebox.errors import RareboxError
@@ -64,7 +64,7 @@ def load_detector(folder: Path) -> tuple[Card, Detector]:
     return card, detector.requires_grad_(False).eval()
 
 
-def as_model(card: Card, detector: Detector, device: torch.device | None = None) -> Model:
+def as_model(card: Card, detector: nn.Module, device: torch.device | None = None) -> Model:
     """Return the detector ready for images, on the best device."""
     device = device or choose_device()
     detector.to(device).eval()

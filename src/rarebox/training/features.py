@@ -8,12 +8,19 @@ from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from rarebox import cachefolder
+from rarebox.card import Card
 from rarebox.errors import RareboxError
-from rarebox.model.hardware import has_bf16
+from rarebox.inference import Model
+from rarebox.model.detector import Detector
+from rarebox.model.hardware import choose_device, has_bf16
+from rarebox.model.storage import as_model
+from rarebox.model.suppression import Found
 from rarebox.model.tensorfile import checksum, read_tensors, write_tensors
 from rarebox.model.vit import FrozenViT
 from rarebox.prefetch import batched, prefetched
@@ -45,20 +52,38 @@ class FeatureCache:
                         self._store(self.paths[view], found := next(fresh))
                     yield view, found.to(self.device)
 
+    def of_pixels(self, pixels: Tensor) -> Tensor:
+        """Return what the backbone would for (B, H, W, 3) pixels."""
+        paths = [self._path(one) for one in pixels.cpu().numpy()]
+        if len(kept := [found for path in paths if (found := self._load(path)) is not None]) == len(paths):
+            return torch.stack(kept).to(self.device)
+        features = self.backbone(pixels).half()
+        for path, one in zip(paths, features, strict=True):
+            self._store(path, one)
+        return features
+
+    def _path(self, pixels: NDArray[np.uint8]) -> Path:
+        digest = hashlib.sha256(f"{self.salt} {pixels.shape[1::-1]}".encode())
+        digest.update(pixels.data)
+        return self.folder / (digest.hexdigest()[:40] + cachefolder.ENTRY_SUFFIX)
+
+    def _load(self, path: Path) -> Tensor | None:
+        try:
+            features = read_tensors(path)["features"]
+        except RareboxError:
+            return None
+        with suppress(OSError):  # the cache may be another user's
+            os.utime(path)
+        return features
+
     def _look_up(self, view: View) -> tuple[View, Tensor]:
         """Return the view's features, or its pixels if the cache has no sound entry."""
         pixels = None
         if view not in self.paths:
-            digest = hashlib.sha256(f"{self.salt} {view.size_wh}".encode())
-            digest.update((pixels := view.render()).data)
-            self.paths[view] = self.folder / (digest.hexdigest()[:40] + cachefolder.ENTRY_SUFFIX)
-        try:
-            features = read_tensors(self.paths[view])["features"]
-        except RareboxError:
-            return view, torch.from_numpy(view.render() if pixels is None else pixels)
-        with suppress(OSError):  # the cache may be another user's
-            os.utime(self.paths[view])
-        return view, features
+            self.paths[view] = self._path(pixels := view.render())
+        if (features := self._load(self.paths[view])) is not None:
+            return view, features
+        return view, torch.from_numpy(view.render() if pixels is None else pixels)
 
     def _store(self, path: Path, features: Tensor) -> None:
         if self.full:
@@ -75,3 +100,17 @@ class FeatureCache:
         except RareboxError as error:
             self.full = True
             log.warning("Features that the cache cannot take are computed again when needed. %s", error)
+
+
+class _FromCache(nn.Module):
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector, self.cache = detector, FeatureCache(detector.backbone, choose_device())
+
+    def forward(self, pixels: Tensor) -> Found:
+        return self.detector.detect(self.cache.of_pixels(pixels), (pixels.shape[1], pixels.shape[2]))
+
+
+def cached_model(card: Card, detector: Detector) -> Model:
+    """As `as_model`, for images that training has seen or may see: a frozen backbone's features are shared with it."""
+    return as_model(card, _FromCache(detector) if isinstance(detector.backbone, FrozenViT) else detector)
