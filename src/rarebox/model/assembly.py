@@ -22,6 +22,8 @@ from rarebox.settings import Settings
 
 TRUNK_WIDTH = 1024  # of the paper's head
 
+FRAGMENTS = 0.55  # see `suppress`
+
 
 def build_head(settings: Settings, classes: int, trunk: nn.Sequential, width: int) -> RegionHead:
     paper = settings.preset == "paper"
@@ -59,7 +61,7 @@ def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], w
     width = vit.width * len(vit.blocks)
     pooler = MeanPooler(width, vit.patch)
     head = build_head(settings, classes, small_trunk(pooler.whitening.width), HIDDEN_WIDTH)
-    selection = Selection(max(most, 100), 3 * max(most, 100), 0.3, settings.min_score, most)
+    selection = Selection(max(most, 100), 3 * max(most, 100), FRAGMENTS, settings.min_score, most)
     return Detector(vit, DenseProposer(width, vit.patch), pooler, head, selection)
 
 

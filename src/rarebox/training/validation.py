@@ -13,7 +13,7 @@ from rarebox.inference import Model
 from rarebox.progress import track
 from rarebox.training import cluster
 
-THRESHOLDS = {"base": 0.4, "novel": 0.35}
+THRESHOLDS = {"base": 0.35, "novel": 0.45}
 PAPER_THRESHOLD = 0.5
 FEWEST_TO_CHOOSE_BY = 30  # boxes
 
