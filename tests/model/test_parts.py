@@ -4,7 +4,7 @@ import torch
 import torchvision
 
 from rarebox.model.boxes import deltas_between, generalised_iou, moved, pairwise_iou
-from rarebox.model.dense import Cells, DenseProposer, to_cells, to_patches
+from rarebox.model.dense import Cells, DenseProposer
 from rarebox.model.pooling import mean_weights
 from rarebox.model.suppression import candidates, suppress
 from rarebox.model.vit import FrozenViT
@@ -53,18 +53,12 @@ def test_pooling_a_ramp_gives_the_box_s_centre():
     assert (weights * (torch.arange(6) + 0.5)[:, None]).sum() == pytest.approx(2.5, abs=0.01)
 
 
-def test_cells_and_patches_convert_both_ways():
-    cells = torch.rand(1, 4, 6, 3)
-    assert torch.equal(to_cells(to_patches(cells)), cells)
-    assert torch.equal(to_patches(cells[..., :1])[0, 1, 2], cells[0, 2:4, 4:6, 0].flatten())
-
-
 def test_each_side_is_voted_by_the_cell_that_is_sure_of_it():
     boxes, log_errors, logits = torch.zeros(1, 8, 8, 4), torch.zeros(1, 8, 8, 4), torch.full((1, 8, 8), -20.0)
     boxes[0, 2, 2], boxes[0, 2, 3] = torch.tensor([10.0, 10, 54, 50]), torch.tensor([6.0, 10, 50, 50])
     log_errors[0, 2, 2, 0] = log_errors[0, 2, 3, 2] = -4
     logits[0, 2, 2], logits[0, 2, 3] = 2.0, 1.9
-    found, objectness = DenseProposer(8, 16).propose(Cells(None, logits, boxes, log_errors), logits, 2)
+    found, objectness = DenseProposer(8, 16).propose(Cells(logits, boxes, log_errors), 2)
     assert found[0, 0].tolist() == pytest.approx([10, 10, 50, 50], abs=0.05)
     assert objectness[0].tolist() == pytest.approx([0.8808, 0], abs=1e-3)
 

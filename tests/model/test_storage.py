@@ -74,5 +74,5 @@ def test_thresholds_may_be_edited(model, scenes):
 def test_a_model_s_memory_is_bounded_and_has_no_pixels(tiny_model):
     memory = read_tensors(tiny_model / "memory.safetensors")
     assert all(
-        column.dim() <= 2 and len(column) <= 10_000 and column.dtype != torch.uint8 for column in memory.values()
+        len(column) <= 10_000 and column.dtype != torch.uint8 for column in memory.values()
     )

@@ -13,7 +13,6 @@ from torch.nn import functional as F
 from rarebox.model.head import Classifier, RegionHead
 
 HIDDEN_WIDTH = 256
-FINDER_WIDTH = 64
 
 
 def small_trunk(width: int) -> nn.Sequential:
@@ -37,17 +36,15 @@ class Addition(nn.Module):
     centre: Tensor
     columns: Tensor
 
-    def __init__(self, width: int, trained: int, added: Sequence[int], patch_width: int | None) -> None:
+    def __init__(self, width: int, trained: int, added: Sequence[int], finder: nn.Module | None) -> None:
         super().__init__()
         self.trained, self.classes = trained, max([trained, *(number + 1 for number in added)])
         classifier = Classifier(HIDDEN_WIDTH, trained + len(added) + 2, "etf")
         self.head = RegionHead(small_trunk(width), HIDDEN_WIDTH, classifier)
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("columns", torch.eye(self.classes)[list(added)])
-        # The proposer learned that unmarked objects are background, so added classes get an objectness of their own.
-        self.finder = None
-        if patch_width and added:
-            self.finder = nn.Sequential(nn.Linear(patch_width, FINDER_WIDTH), nn.GELU(), nn.Linear(FINDER_WIDTH, 4))
+        # The proposer learned that unmarked objects are background, so added classes get a proposer of their own.
+        self.finder = finder
 
     def inputs(self, described: Tensor) -> Tensor:
         return F.normalize(described.float() - self.centre, dim=-1) * self.centre.shape[0] ** 0.5

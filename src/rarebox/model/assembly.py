@@ -8,7 +8,7 @@ from torch import nn
 from rarebox.framing import WorkingSize
 from rarebox.methods import centres_of
 from rarebox.model.addition import HIDDEN_WIDTH, Addition, small_trunk
-from rarebox.model.dense import CELL_WIDTH, DenseProposer
+from rarebox.model.dense import DenseProposer
 from rarebox.model.detector import Detector, Selection
 from rarebox.model.head import Classifier, RegionHead
 from rarebox.model.pooling import MeanPooler
@@ -68,8 +68,8 @@ def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], w
 def build_addition(detector: Detector, trained: int, added: list[int]) -> Addition:
     """Return an untrained addition for the classes with those numbers."""
     if isinstance(detector.proposer, DenseProposer):
-        patch_width = detector.proposer.reduction.width + 4 * CELL_WIDTH
-        return Addition(detector.pooler.whitening.width, trained, added, patch_width)
+        finder = detector.proposer.tunable_copy() if added else None
+        return Addition(detector.pooler.whitening.width, trained, added, finder)
     return Addition(detector.head.width, trained, added, None)
 
 

@@ -1,7 +1,7 @@
 """The class-agnostic proposer of the frozen presets.
 
 Each patch is cut into 2×2 cells. A cell predicts its object's box, how well that box fits and how sure each side is.
-B: images. h, w: patches down and across. P: cells. U: a cell's width. K: proposals.
+B: images. h, w: patches down and across. T: a token's width. K: proposals.
 """
 
 import copy
@@ -24,7 +24,6 @@ SAME_OBJECT_IOU = 0.6
 
 
 class Cells(NamedTuple):
-    features: Tensor  # (B, 2h, 2w, U)
     logits: Tensor  # (B, 2h, 2w) of the box's IoU with its object
     boxes: Tensor  # (B, 2h, 2w, 4)
     log_errors: Tensor  # (B, 2h, 2w, 4) expected of each side, in box sizes
@@ -59,21 +58,6 @@ def cell_centres(rows: int, columns: int, stride: float, device: torch.device) -
     return torch.stack([x[None, :].expand(rows, -1), y[:, None].expand(-1, columns)], dim=-1)
 
 
-def to_patches(by_cell: Tensor) -> Tensor:
-    """Return (B, h, w, 4U) for (B, 2h, 2w, U)."""
-    return F.pixel_unshuffle(by_cell.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
-
-
-def to_cells(by_patch: Tensor) -> Tensor:
-    """Undo `to_patches`."""
-    return F.pixel_shuffle(by_patch.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
-
-
-def patch_summaries(tokens: Tensor, cells: Cells) -> Tensor:
-    """Return all that is known at each patch, from which `add` learns where its classes are."""
-    return torch.cat([tokens, to_patches(cells.features)], dim=-1)
-
-
 def _over_channels(layer: nn.Module, maps: Tensor) -> Tensor:
     return layer(maps.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
@@ -102,6 +86,12 @@ class DenseProposer(nn.Module):
         self.tuned_objectness = copy.deepcopy(self.objectness)
         return self.tuned_objectness
 
+    def tunable_copy(self) -> "DenseProposer":
+        """Return a copy that reads this one's tokens, with one objectness layer."""
+        twin = copy.deepcopy(self)
+        twin.reduction, twin.tuned_objectness = Reduction(0, 0), None
+        return twin
+
     def tokens(self, features: Tensor) -> Tensor:
         """Return the narrower (B, h, w, T) tokens that the proposer reads, from (B, h, w, L, D) features."""
         return self.reduction(features.flatten(-2))
@@ -122,24 +112,23 @@ class DenseProposer(nn.Module):
         reach = (log_reach.clamp(max=6).exp() - 0.5) * self.patch
         centres = cell_centres(features.shape[1], features.shape[2], self.patch / 2, features.device)
         boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=-1)
-        return Cells(features, logits[..., 0], boxes, log_errors.clamp(-5, 2))
+        return Cells(logits[..., 0], boxes, log_errors.clamp(-5, 2))
 
     def find(
         self, features: Tensor, size_hw: tuple[int, int], count: int, finder: nn.Module | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return (B, K, 4) boxes and their (B, K) objectness. The proposals of a finder follow the first `count`."""
         tokens = self.tokens(features)
-        cells = self(tokens)
-        boxes, objectness = self.propose(cells, cells.logits, count)
+        boxes, objectness = self.propose(self(tokens), count)
         if finder is None:
             return boxes, objectness
-        more_boxes, more = self.propose(cells, to_cells(finder(patch_summaries(tokens, cells)))[..., 0], count)
+        more_boxes, more = self.propose(finder(tokens), count)
         return torch.cat([boxes, more_boxes], dim=1), torch.cat([objectness, more], dim=1)
 
-    def propose(self, cells: Cells, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Return (B, K, 4) boxes, best first, and their (B, K) objectness, from the peaks of (B, 2h, 2w) logits."""
-        _, rows, columns = logits.shape
-        scores = logits.sigmoid()
+    def propose(self, cells: Cells, count: int) -> tuple[Tensor, Tensor]:
+        """Return (B, K, 4) boxes, best first, and their (B, K) objectness, from the peaks of the cells' logits."""
+        _, rows, columns = cells.logits.shape
+        scores = cells.logits.sigmoid()
         is_peak = scores >= F.max_pool2d(scores[:, None], 3, stride=1, padding=1)[:, 0]
         boxes = clipped(cells.boxes, columns * self.patch // 2, rows * self.patch // 2)
         table = torch.cat([boxes, (-2 * cells.log_errors).exp(), scores[..., None]], dim=-1).flatten(1, 2)

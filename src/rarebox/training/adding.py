@@ -4,11 +4,12 @@ Since it starts afresh each time, classes that come one by one end much as they 
 """
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,10 +23,9 @@ from rarebox.model.detector import Detector
 from rarebox.model.hardware import choose_device
 from rarebox.model.storage import MEMORY_FILE, load_detector, read_part, save_model
 from rarebox.settings import settings_from
-from rarebox.training.cells import assign
-from rarebox.training.finder import background_patches, object_patches, train_finder
+from rarebox.training.finder import train_finder
 from rarebox.training.frozen import FrozenTrainer
-from rarebox.training.memory import BACKGROUND, DENIED, FALSE_ALARM, Memory, Patches, relabelled
+from rarebox.training.memory import BACKGROUND, DENIED, FALSE_ALARM, Example, Memory, relabelled
 from rarebox.training.objective import Census, HeadObjective
 from rarebox.training.planning import Budget
 from rarebox.training.pooling import pool
@@ -39,7 +39,7 @@ from rarebox.training.views import Labeller
 
 STAGE = Stage("addition", margins="prior", resample=True)
 COLLAGES_A_CLASS = 6
-CORRECTION_PATCHES = 200  # of each view without boxes
+MOST_EXAMPLES = 800  # of the new views, for the finder
 ALARM_SCORE = 0.05  # from which a region of an image without boxes is corrected
 LIKENESS = 0.4  # from which remembered background may be an added class, unmarked
 CORRECTION_SHARE, CORRECTION_CAUTION = 0.1, 4.0
@@ -59,25 +59,20 @@ def _extended(card: Card, dataset: Dataset, description: Mapping[str, Any]) -> C
 
 
 def _look(
-    trainer: FrozenTrainer, dataset: Dataset, finder: torch.nn.Module | None, outcomes: Tensor, remembered: Patches
-) -> tuple[Survey, Patches]:
-    """Teach the finder where the new boxes are, and return the regions that it and the proposer find."""
-    proposer, parts = trainer.detector.proposer, [remembered]
-    collages = COLLAGES_A_CLASS * len(novel_classes(dataset))
+    trainer: FrozenTrainer, dataset: Dataset, finder: Any, outcomes: Tensor, earlier: Sequence[Example]
+) -> tuple[Survey, list[Example]]:
+    """Teach the finder where the boxes are, and return the new regions that it and the proposer find."""
+    examples, collages = list(earlier), COLLAGES_A_CLASS * len(novel_classes(dataset))
     course = trainer.course(STAGE, dataset, Budget(min(2 * len(dataset.samples), 100), 2, collages, 100))
+    chosen = set(np.random.default_rng(0).permutation(len(course.views))[:MOST_EXAMPLES].tolist())
     for number, features in course.read(course.share(), "Computing features"):
-        marks = course.labeller(course.views[number])
-        if len(marks.labels):
-            owners = assign(marks.boxes, features.shape[0], features.shape[1], proposer.patch).owner
-            targets = course.targets(number, features, near_only=True)
-            parts.append(object_patches(proposer, features, targets, outcomes[marks.labels[owners]]))
-        elif not course.views[number].pieces[0].sample.labels:
-            targets = course.targets(number, features, near_only=False)
-            parts.append(background_patches(proposer, features, targets, CORRECTION_PATCHES))
-    patches = Patches.joined(parts)
+        boxes, labels, ignored, unmarked = course.labeller(course.views[number])
+        if number in chosen and (len(labels) or not unmarked.all()):
+            tokens = trainer.detector.proposer.tokens(features).half().cpu()
+            examples.append(Example(tokens, boxes, outcomes[labels], ignored))
     if finder is not None:
-        train_finder(finder, patches, trainer.settings.effort, trainer.run)
-    return pool(STAGE.name, trainer.detector, course, trainer.run, finder), patches
+        train_finder(finder, examples, trainer.settings.effort, trainer.run)
+    return pool(STAGE.name, trainer.detector, course, trainer.run, finder), examples
 
 
 @torch.no_grad()
@@ -152,11 +147,11 @@ def _learn(
     outcomes = torch.tensor(
         [trained + card.added.index(n) if n in card.added else 0 for n in card.classes] + [BACKGROUND]
     )
-    patches: Patches | None
-    if isinstance(trainer, FrozenTrainer) and memory.patches is not None:
-        survey, patches = _look(trainer, dataset, addition.finder, outcomes, memory.patches)
+    examples = memory.examples
+    if isinstance(trainer, FrozenTrainer):
+        survey, examples = _look(trainer, dataset, addition.finder, outcomes, examples)
     else:
-        survey, patches = trainer.survey(dataset)
+        survey = trainer.survey(dataset)
     fresh = _as_outcomes(survey, detector, outcomes, Labeller(card.classes, novel).is_novel)
     table = RegionTable.joined([memory.regions, fresh])
     # A class that had few boxes is learned again from all of them. One that had many keeps its trained head.
@@ -168,8 +163,8 @@ def _learn(
     lessons, census = _lessons(card, addition, table, settings.infer_unmarked)
     detector.addition = addition.to(device)
     objective = HeadObjective(addition.head, STAGE, census)
-    teach(STAGE.name, objective, lessons.to(device), head_steps(len(card.classes), effort), run)
-    return Memory(table, patches).bounded(), _nearest(card, before, lessons, dataset.classes)
+    teach(STAGE.name, objective, lessons.to(device), head_steps(len(card.classes), 0.75 * effort), run)
+    return Memory(table, examples).bounded(), _nearest(card, before, lessons, dataset.classes)
 
 
 def add_to_model(model: Path, dataset: Dataset, out: Path, description: Mapping[str, Any]) -> None:

@@ -47,6 +47,16 @@ def assign(boxes: Tensor, rows: int, columns: int, stride: float) -> Assignment:
     return Assignment(owner[:, 0], reach.gather(1, owner)[:, 0] <= 1, off_centre.gather(1, owner)[:, 0], reach.amin(1))
 
 
+def object_sums(features: Tensor, boxes: Tensor, labels: Tensor, classes: int, patch: int) -> Tensor:
+    """Return (C, D + 1): by class, the sum of each object's mean of (h, w, D) features, and the number of objects."""
+    sums = torch.zeros(classes, features.shape[2] + 1, device=features.device)
+    if len(labels):
+        places = assign(boxes, features.shape[0], features.shape[1], patch)
+        with_ones = F.pad(features.flatten(0, 1).float(), (0, 1), value=1.0)
+        sums.index_add_(0, labels[places.owner], with_ones * places.shared_out(2.0)[:, None])
+    return sums
+
+
 def cell_targets(marks: Marks, likeness: Tensor, near_only: bool, patch: int) -> Tensor:
     """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the share of IoU to predict.
 

@@ -42,13 +42,8 @@ class Course:
         found = track(self.cache.read(self.views[number] for number in numbers), title, total or len(numbers), done)
         return ((number, features) for (_, features), number in zip(found, numbers, strict=True))
 
-    def targets(
-        self, number: int, features: Tensor, probes: Tensor | None = None, *, near_only: bool | None = None
-    ) -> Tensor:
-        """Return a view's `cell_targets`. With `likeness_probes`, what may be an unmarked object is no background."""
+    def targets(self, number: int, features: Tensor, probes: Tensor) -> Tensor:
+        """Return a view's `cell_targets`. What the probes liken to a class that may be unmarked is no background."""
         marks = self.labeller(self.views[number]).to(features.device)
-        likeness = torch.zeros(features.shape[:2], device=features.device)
-        if probes is not None:
-            likeness = ((features[:, :, -1].float() @ probes[:-1] + probes[-1]) * marks.open).amax(dim=-1)
-        near_only = self.untrusted[number] if near_only is None else near_only
-        return cell_targets(marks, likeness, near_only, self.cache.backbone.patch)
+        likeness = ((features[:, :, -1].float() @ probes[:-1] + probes[-1]) * marks.open).amax(dim=-1)
+        return cell_targets(marks, likeness, self.untrusted[number], self.cache.backbone.patch)

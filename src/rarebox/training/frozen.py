@@ -12,12 +12,9 @@ from rarebox.methods import Stage, repeat_threshold_of
 from rarebox.model.assembly import working_size
 from rarebox.model.detector import Detector
 from rarebox.settings import Settings
-from rarebox.training import cluster
 from rarebox.training.course import Course
 from rarebox.training.features import FeatureCache
-from rarebox.training.finder import background_patches
 from rarebox.training.loop import Schedule
-from rarebox.training.memory import BACKGROUND_PATCHES, Patches
 from rarebox.training.objective import Census, HeadObjective
 from rarebox.training.planning import Budget, plan_views
 from rarebox.training.pooling import pool
@@ -29,7 +26,6 @@ from rarebox.training.views import Labeller
 
 VIEWS = {"fast": 450, "accurate": 700}
 PROPOSER_STEPS = {"fast": 700, "accurate": 1400}  # for that many views, and in step with their square root
-REMEMBERED_VIEWS = 150
 
 
 class FrozenTrainer:
@@ -97,13 +93,5 @@ class FrozenTrainer:
     def train(self, stage: Stage, dataset: Dataset, census: Census) -> HeadObjective:
         return self.train_head(stage, dataset, census, self.prepare(stage, dataset)[1])
 
-    def survey(self, dataset: Dataset) -> tuple[Survey, Patches]:
-        """Return the regions of the data, and patches of its background, as the trained detector sees them."""
-        course, survey = self.prepare(Stage("survey", trains="head"), dataset)
-        numbers = course.share()[:: math.ceil(len(course.views) / REMEMBERED_VIEWS)]
-        each = math.ceil(BACKGROUND_PATCHES / len(numbers) / cluster.size())
-        parts = [
-            background_patches(self.detector.proposer, features, course.targets(number, features), each)
-            for number, features in course.read(numbers, "Summarising the background")
-        ]
-        return survey, Patches.joined(parts).gathered()
+    def survey(self, dataset: Dataset) -> Survey:
+        return self.prepare(Stage("survey", trains="head"), dataset)[1]

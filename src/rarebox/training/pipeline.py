@@ -94,7 +94,7 @@ def train_model(
                 # A frozen preset's stages take seconds, and validating takes a pass of the backbone.
                 if held_out is not None and (stage is stages[-1] or settings.preset == "paper"):
                     card = _validate(card, detector, held_out, stage.name, run)
-            survey, patches = trainer.survey(dataset)
+            survey = trainer.survey(dataset)
             with cluster.together():
                 if cluster.rank() == 0:
                     census = census_of(dataset, settings, trainer.background_share)
@@ -102,4 +102,4 @@ def train_model(
                         draft.write_text(json.dumps(geometry_of(objective, survey.table, census, dataset.classes)))
                     known = survey.known(torch.tensor([name in novel for name in dataset.classes]))
                     outcomes = torch.tensor([*range(len(dataset.classes)), BACKGROUND])
-                    save_model(out, card, detector, Memory(relabelled(known, outcomes), patches).bounded().tensors())
+                    save_model(out, card, detector, Memory(relabelled(known, outcomes)).bounded().tensors())

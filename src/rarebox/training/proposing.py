@@ -13,7 +13,7 @@ from rarebox.data.sampling import endless_indices
 from rarebox.model.dense import DenseProposer
 from rarebox.prefetch import batched
 from rarebox.training import cluster
-from rarebox.training.cells import ProposerObjective, assign
+from rarebox.training.cells import ProposerObjective, object_sums
 from rarebox.training.course import Course
 from rarebox.training.loop import Schedule, fit, seed_of
 from rarebox.training.optimisers import Muon
@@ -42,10 +42,7 @@ def _study(course: Course, numbers: Sequence[int], proposer: DenseProposer) -> d
     for number, features in course.read(numbers, "Computing features"):
         flat, marks = features.flatten(0, 1), course.labeller(course.views[number]).to(device)
         patches.append(flat[torch.randperm(len(flat), generator=generator)[:each].to(device)])
-        if len(marks.labels):
-            places = assign(marks.boxes, features.shape[0], features.shape[1], backbone.patch)
-            last = nn.functional.pad(flat[:, -1].float(), (0, 1), value=1.0)
-            sums.index_add_(0, marks.labels[places.owner], last * places.shared_out(2.0)[:, None])
+        sums += object_sums(features[:, :, -1], marks.boxes, marks.labels, len(sums), backbone.patch)
     sampled, sums = cluster.gather(torch.cat(patches)).float(), cluster.gather(sums[None]).sum(dim=0)
     if not proposer.reduction.is_fitted:
         fit_tokens(proposer.reduction, sampled.flatten(1))
@@ -53,14 +50,14 @@ def _study(course: Course, numbers: Sequence[int], proposer: DenseProposer) -> d
     return {"probes": cluster.from_first(probes), **proposer.reduction.state_dict()}
 
 
-def _optimisers(weights: list[nn.Parameter], rate: float) -> list[torch.optim.Optimizer]:
+def optimisers_for(weights: list[nn.Parameter], rate: float) -> list[torch.optim.Optimizer]:
     matrices = [weight for weight in weights if weight.dim() > 1 and len(weight) > 8]  # not the output layers
     others = [weight for weight in weights if not any(weight is matrix for matrix in matrices)]
     adam = torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)
     return [adam, Muon(matrices, rate, DECAY)] if matrices else [adam]
 
 
-def _alike_batches(repeats: np.ndarray, is_wide: list[bool], size: int, seed: int) -> Iterator[list[int]]:
+def alike_batches(repeats: np.ndarray, is_wide: list[bool], size: int, seed: int) -> Iterator[list[int]]:
     """Yield batches without end. Upright and wide views go apart, since padding one to the other wastes a third."""
     shuffler = random.Random(seed)
     for pool in batched(endless_indices(repeats, seed), BATCHES_SORTED_TOGETHER * size):
@@ -77,7 +74,7 @@ def train_proposer(
     probes = studied.pop("probes").to(course.cache.device)
     proposer.reduction.load_state_dict(studied)
     proposer.requires_grad_(False)
-    optimisers = _optimisers(list(learner.requires_grad_(True).parameters()), schedule.rate)
+    optimisers = optimisers_for(list(learner.requires_grad_(True).parameters()), schedule.rate)
     is_wide = [course.views[number].size_wh[0] > course.views[number].size_wh[1] for number in numbers]
     size, seed = math.ceil(batch / cluster.size()), seed_of(run.seed, name, cluster.rank())
 
@@ -85,7 +82,7 @@ def train_proposer(
         for number, features in course.read(numbers, "Preparing the proposer's lessons"):
             targets = course.targets(number, features, probes)
             shelf.append({"tokens": proposer.tokens(features).half(), "targets": targets})
-        drawn = islice(_alike_batches(course.repeats[numbers], is_wide, size, seed), first, None)
+        drawn = islice(alike_batches(course.repeats[numbers], is_wide, size, seed), first, None)
         return ([[shelf[index] for index in indices]] for indices in drawn)
 
     with Shelf(course.cache.device) as shelf:

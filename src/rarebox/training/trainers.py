@@ -8,7 +8,6 @@ from rarebox.methods import Stage
 from rarebox.model.detector import Detector
 from rarebox.settings import Settings
 from rarebox.training.frozen import FrozenTrainer
-from rarebox.training.memory import Patches
 from rarebox.training.objective import Census, HeadObjective
 from rarebox.training.rcnn.trainer import PaperTrainer
 from rarebox.training.regions import Survey
@@ -21,7 +20,7 @@ class Trainer(Protocol):
     def train(self, stage: Stage, dataset: Dataset, census: Census) -> HeadObjective:
         """Run one stage on that part of the data."""
 
-    def survey(self, dataset: Dataset) -> tuple[Survey, Patches | None]:
+    def survey(self, dataset: Dataset) -> Survey:
         """Return regions of the data as `RegionHead.describe` gives them, the same in every process."""
 
 

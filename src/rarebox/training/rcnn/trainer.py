@@ -85,6 +85,6 @@ class PaperTrainer:
         fit(stage.name, objective, batches.from_step, [optimiser_of(objective)], schedule, self.run)
         return objective.of_head
 
-    def survey(self, dataset: Dataset) -> tuple[Survey, None]:
+    def survey(self, dataset: Dataset) -> Survey:
         size, seed = working_size(self.settings, self.detector), seed_of(self.settings.seed, "regions", cluster.rank())
-        return survey_of(self.detector, dataset, self.labeller, size, seed), None
+        return survey_of(self.detector, dataset, self.labeller, size, seed)
