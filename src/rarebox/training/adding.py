@@ -15,9 +15,7 @@ from torch import Tensor
 
 from rarebox.card import GEOMETRY_FILE, Card, digests_of
 from rarebox.data.records import Dataset
-from rarebox.geometry.statistics import class_means, cosines
 from rarebox.methods import Stage
-from rarebox.model.addition import Addition
 from rarebox.model.assembly import build_addition
 from rarebox.model.detector import Detector
 from rarebox.model.hardware import choose_device
@@ -25,24 +23,22 @@ from rarebox.model.storage import MEMORY_FILE, load_detector, read_part, save_mo
 from rarebox.settings import settings_from
 from rarebox.training.finder import train_finder
 from rarebox.training.frozen import FrozenTrainer
-from rarebox.training.memory import BACKGROUND, DENIED, FALSE_ALARM, Example, Memory, relabelled
-from rarebox.training.objective import Census, HeadObjective
+from rarebox.training.memory import BACKGROUND, Example, Memory
+from rarebox.training.objective import HeadObjective
+from rarebox.training.outcomes import as_outcomes, lessons_of, nearest_classes
 from rarebox.training.planning import Budget
 from rarebox.training.pooling import pool
 from rarebox.training.regions import RegionTable, Survey
 from rarebox.training.run import Run, running
 from rarebox.training.subsets import novel_classes
 from rarebox.training.trainers import trainer_for
-from rarebox.training.tuition import SURELY_OBJECT, Lessons, head_steps, teach
+from rarebox.training.tuition import head_steps, teach
 from rarebox.training.validation import usual_thresholds
 from rarebox.training.views import Labeller
 
 STAGE = Stage("addition", margins="prior", resample=True)
 COLLAGES_A_CLASS = 6
 MOST_EXAMPLES = 800  # of the new views, for the finder
-ALARM_SCORE = 0.05  # from which a region of an image without boxes is corrected
-LIKENESS = 0.4  # from which remembered background may be an added class, unmarked
-CORRECTION_SHARE, CORRECTION_CAUTION = 0.1, 4.0
 
 
 def _extended(card: Card, dataset: Dataset, description: Mapping[str, Any]) -> Card:
@@ -75,66 +71,6 @@ def _look(
     return pool(STAGE.name, trainer.detector, course, trainer.run, finder), examples
 
 
-@torch.no_grad()
-def _as_outcomes(survey: Survey, detector: Detector, outcomes: Tensor, is_novel: Tensor) -> RegionTable:
-    """Return the new regions under the addition's labels. In a view without boxes, what fires is a correction."""
-    head, table, open_by_view = detector.head, survey.table.to("cpu"), survey.open_by_view.cpu()
-    with_boxes = torch.zeros(len(open_by_view), dtype=torch.bool)
-    with_boxes[table.view[table.labels < len(is_novel)]] = True
-    said_empty = ~with_boxes & ~open_by_view.all(dim=1)
-    empty = table[said_empty[table.view] & (table.objectness > ALARM_SCORE)]
-    logits = head.classifier(head.project(empty.features.to(head.box.weight.device).float()))
-    belief, guess = head.probabilities(logits).cpu().max(dim=1)
-    wrong = (belief * empty.objectness > ALARM_SCORE) & ~open_by_view[empty.view, guess]
-    corrections = replace(empty, labels=torch.where(wrong, FALSE_ALARM, DENIED), apart=torch.zeros_like(wrong))
-    known = survey.known(is_novel, other_background=True).to("cpu")
-    return RegionTable.joined([relabelled(known[~said_empty[known.view]], outcomes), corrections])
-
-
-def _lessons(card: Card, addition: Addition, table: RegionTable, infer: bool) -> tuple[Lessons, Census]:
-    """Weigh the outcomes as `train` weighs classes, with the counts that the card records."""
-    trained, names = card.trained_classes, [*card.classes[: card.trained_classes], *card.added]
-    features, total = addition.inputs(table.features), len(names) + 3
-    labels = table.labels % total
-    counts = torch.tensor([card.counts[name] for name in names], dtype=torch.float)
-    is_rare = torch.tensor([name in card.novel for name in names])
-    weights = counts * (counts.square().sum() / counts.sum() / counts).sqrt().clamp(min=1)
-    rows = torch.bincount(labels, minlength=total)
-    corrections = (rows[-3:-1] / 4).clamp(max=CORRECTION_SHARE * float(weights.sum()))
-    boxes = torch.cat([counts, CORRECTION_CAUTION * corrections + 1, counts.sum()[None]])
-
-    # The proposer was taught that these classes were background, so its objectness cannot vouch for them.
-    means = class_means(features, labels, total)[trained : len(names)]
-    likeness = features @ means.T / (means.square().sum(dim=1) + 1e-6)
-    alike = table.apart & (likeness > LIKENESS).any(dim=1)
-    objectness = torch.where(alike, table.objectness.clamp(min=SURELY_OBJECT + 0.01), table.objectness)
-    may_be_unmarked = torch.cat([is_rare[:trained], torch.ones(len(card.added), dtype=torch.bool), torch.zeros(2) > 0])
-    table = replace(table, features=features, labels=labels, objectness=objectness, view=torch.zeros_like(labels))
-    lessons = Lessons.of(
-        table, torch.cat([weights, corrections]), (may_be_unmarked & (rows[:-1] > 0))[None], infer=infer
-    )
-    return lessons, Census(boxes, boxes)
-
-
-def _nearest(card: Card, before: Card, lessons: Lessons, classes: tuple[str, ...]) -> dict[str, str | None]:
-    """Return, for each of those classes, the earlier class whose mean feature lies nearest to its own."""
-    names, table = [*card.classes[: card.trained_classes], *card.added], lessons.table
-    means, rows = (
-        class_means(table.features, table.labels, len(names) + 3),
-        torch.bincount(table.labels, minlength=len(names)),
-    )
-    nearest: dict[str, str | None] = {}
-    for name in classes:
-        closeness = cosines(means[card.trained_classes + card.added.index(name)], means).tolist()
-        others = [
-            (closeness[n], other)
-            for n, other in enumerate(names)
-            if other != name and other in before.classes and rows[n]
-        ]
-        nearest[name] = max(others)[1] if others else None
-    return nearest
-
-
 def _learn(
     before: Card, card: Card, detector: Detector, memory: Memory, dataset: Dataset, effort: float, run: Run
 ) -> tuple[Memory, dict[str, str | None]]:
@@ -152,7 +88,7 @@ def _learn(
         survey, examples = _look(trainer, dataset, addition.finder, outcomes, examples)
     else:
         survey = trainer.survey(dataset)
-    fresh = _as_outcomes(survey, detector, outcomes, Labeller(card.classes, novel).is_novel)
+    fresh = as_outcomes(survey, detector, outcomes, Labeller(card.classes, novel).is_novel)
     table = RegionTable.joined([memory.regions, fresh])
     # A class that had few boxes is learned again from all of them. One that had many keeps its trained head.
     for name in set(dataset.classes) & set(before.novel) & set(card.classes[:trained]) - set(before.added):
@@ -160,11 +96,11 @@ def _learn(
         table.labels[table.labels == number] = outcomes[number]
 
     addition.cpu().centre.copy_(table.features[table.labels >= 0].float().mean(dim=0))
-    lessons, census = _lessons(card, addition, table, settings.infer_unmarked)
+    lessons, census = lessons_of(card, addition, table, settings.infer_unmarked)
     detector.addition = addition.to(device)
     objective = HeadObjective(addition.head, STAGE, census)
     teach(STAGE.name, objective, lessons.to(device), head_steps(len(card.classes), 0.75 * effort), run)
-    return Memory(table, examples).bounded(), _nearest(card, before, lessons, dataset.classes)
+    return Memory(table, examples).bounded(), nearest_classes(card, before, lessons, dataset.classes)
 
 
 def add_to_model(model: Path, dataset: Dataset, out: Path, description: Mapping[str, Any]) -> None:
