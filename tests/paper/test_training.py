@@ -157,7 +157,7 @@ def test_a_survey_finds_every_labelled_box_and_leaves_the_detector_alone(trainer
     trainer = trainer_with()
     few = replace(dataset, samples=[next(s for s in dataset.samples if "star" not in s.labels and s.labels)])
     before = copy.deepcopy(trainer.detector.state_dict())
-    table = trainer.survey(few)[0].table
+    table = trainer.survey(few).table
     exact = table[(table.objectness < 0) & (table.overlap > 0.999)]
     assert [dataset.classes[number] for number in exact.labels] == list(few.samples[0].labels)
     assert 0 < table.objectness.max() < 1

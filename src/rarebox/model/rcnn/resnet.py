@@ -1,7 +1,7 @@
 """A timm ResNet as a detector uses it: batch norm frozen and folded away, the stem and the first stage fixed."""
 
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from timm.models.resnet import ResNet
@@ -69,7 +69,7 @@ class FrozenNormResNet(nn.Module):
         self.normalise = Normalise(description)
         self.stem = nn.Sequential(network.conv1, network.bn1, network.act1, network.maxpool)
         self.stages = nn.ModuleList(network.get_submodule(f"layer{number}") for number in (1, 2, 3, 4))
-        self.widths = [int(stage["num_chs"]) for stage in network.feature_info[-4:]]
+        self.widths = [cast(int, stage["num_chs"]) for stage in network.feature_info[-4:]]
         self.eval()
 
     def train(self, mode: bool = True) -> Self:
