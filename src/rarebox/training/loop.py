@@ -1,6 +1,7 @@
 """The one training loop. A stage that has a checkpoint continues from it, and a finished one just takes its weights."""
 
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -97,7 +98,8 @@ def fit(
         run.rewind(stage, first)
     network = objective.train()
     if cluster.size() > 1:
-        network = DistributedDataParallel(objective, broadcast_buffers=False)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its successor is not in torch 2.11
+            network = DistributedDataParallel(objective, broadcast_buffers=False)
     recent: list[dict[str, Tensor]] = []
     recorded = saved = time.monotonic()
     stream = batches(first) if first < schedule.steps else iter(())

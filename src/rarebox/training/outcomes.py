@@ -8,6 +8,7 @@ from torch import Tensor
 from rarebox.card import Card
 from rarebox.geometry.statistics import class_means, cosines
 from rarebox.model.addition import Addition
+from rarebox.model.dense import DenseProposer
 from rarebox.model.detector import Detector
 from rarebox.training.memory import DENIED, FALSE_ALARM, relabelled
 from rarebox.training.objective import Census
@@ -26,10 +27,13 @@ def as_outcomes(survey: Survey, detector: Detector, outcomes: Tensor, is_novel: 
     with_boxes = torch.zeros(len(open_by_view), dtype=torch.bool)
     with_boxes[table.view[table.labels < len(is_novel)]] = True
     said_empty = ~with_boxes & ~open_by_view.all(dim=1)
-    empty = table[said_empty[table.view] & (table.objectness > ALARM_SCORE)]
+    # The paper's detector does not multiply its scores by the objectness.
+    factors = table.objectness if isinstance(detector.proposer, DenseProposer) else torch.ones(len(table))
+    rows = said_empty[table.view] & (factors > ALARM_SCORE)
+    empty = table[rows]
     logits = head.classifier(head.project(empty.features.to(head.box.weight.device).float()))
     belief, guess = head.probabilities(logits).cpu().max(dim=1)
-    wrong = (belief * empty.objectness > ALARM_SCORE) & ~open_by_view[empty.view, guess]
+    wrong = (belief * factors[rows] > ALARM_SCORE) & ~open_by_view[empty.view, guess]
     corrections = replace(empty, labels=torch.where(wrong, FALSE_ALARM, DENIED), apart=torch.zeros_like(wrong))
     known = survey.known(is_novel, other_background=True).to("cpu")
     return RegionTable.joined([relabelled(known[~said_empty[known.view]], outcomes), corrections])
