@@ -102,3 +102,17 @@ def test_suggest_leaves_the_held_out_parts_alone(good_model, tmp_path):
     assert found and all("/data/train/" in one.image for one in found)
     with pytest.raises(RareboxError, match="no class 'yak'"):
         rarebox.suggest(good_model, tmp_path / "data", out=tmp_path / "t", classes=["yak"])
+
+
+def test_a_model_of_the_paper_preset_takes_a_class_and_corrections(tmp_path, scenes, more, random_backbone):
+    config = {"steps": 2, "batch_size": 1, "min_score": 0.0}
+    options = {"preset": "paper", "method": "prior", "backbone": random_backbone("test_resnet"), "image_size": 96}
+    rarebox.train(scenes.shots, out=tmp_path / "first", config=config, **options)
+    empty = write_scenes(tmp_path / "empty.json", [[]] * 2, [], 112)
+    added = rarebox.add(tmp_path / "first", more / "gear.json", empty, out=tmp_path / "m", effort=0.3)
+    before, after = (rarebox.load(model) for model in (tmp_path / "first", added.model))
+    assert "gear" in after.detect(more / "gear/gear-000.png", min_score=0)[0].best(5).labels
+    alarms = [
+        model.detect(tmp_path / "empty/empty-000.png", min_score=0)[0].filter("star") for model in (before, after)
+    ]
+    assert alarms[1].scores.sum() < alarms[0].scores.sum() / 2
