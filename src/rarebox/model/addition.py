@@ -22,15 +22,15 @@ def small_trunk(width: int) -> nn.Sequential:
 class Verdict(NamedTuple):
     scores: Tensor  # (B, K, C)
     deltas: Tensor  # (B, K, 1, 4)
-    left: Tensor  # (B, K, 1) the share of belief that is left to the trained head
+    left: Tensor  # (B, K, 1) the factor on the trained head's scores
 
 
 class Addition(nn.Module):
     """A second head whose ETF is made anew, one size larger, whenever a class comes. So centres never run out.
 
     Its outcomes are the T trained classes, the A added ones, a corrected false alarm of the trained head, a region
-    said to be no added class, and background. Only the added classes and the false alarm take effect. The rest of its
-    belief is left to the trained head, whose softmax never gains a logit.
+    said to be no added class, and background. Only the added classes and the false alarm take effect, by scaling down
+    the scores of the trained head, whose softmax never gains a logit.
     """
 
     centre: Tensor
@@ -51,6 +51,8 @@ class Addition(nn.Module):
 
     def forward(self, described: Tensor) -> Verdict:
         output = self.head(self.inputs(described))
-        own = output.logits.softmax(dim=-1)[..., self.trained : -2]
-        by_class = own @ F.pad(self.columns, (0, 0, 0, 1))
-        return Verdict(by_class, output.deltas, (1 - own.sum(dim=-1, keepdim=True)).clamp(min=0))
+        beliefs = output.logits.softmax(dim=-1)
+        added, false_alarm = beliefs[..., self.trained : -3], beliefs[..., -3:-2]
+        # Cubed, so that a class learned from five boxes takes from a common one only when it is sure.
+        left = 1 - added.sum(dim=-1, keepdim=True) ** 3 - false_alarm
+        return Verdict(added @ self.columns, output.deltas, left.clamp(min=0))

@@ -62,7 +62,7 @@ class Detector(nn.Module):
             output = head(pooled[:, :own])
             placed, scores = moved(boxes[:, :own, None], output.deltas), head.probabilities(output.logits)
             if added is not None:
-                scores = scores * added.left[:, :own] + added.scores[:, :own, : scores.shape[2]]
+                scores = scores * added.left[:, :own]
             lists.append(candidates(placed, scores * objectness[:, :own], selection.candidates))
             ranks.append(lists[-1].scores + RETAINED_BONUS * (head is self.retained))
         if added is not None:
