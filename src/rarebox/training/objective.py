@@ -17,7 +17,7 @@ from rarebox.methods import Stage
 from rarebox.model.head import HeadOutput, RegionHead
 
 CONSISTENCY_WEIGHT = 0.1
-SURE = 0.7  # the belief from which an unmarked region teaches its class
+SURE = 0.85  # the belief from which an unmarked region teaches its class
 
 
 @dataclass(frozen=True)

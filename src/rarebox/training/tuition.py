@@ -23,7 +23,8 @@ BORROWED_SPREAD = 0.8
 OBJECT_LIKE, SURELY_OBJECT = 0.2, 0.5
 UNMARKED_ODDS = 3.0  # log: a class is far commoner than its few marked examples say
 MISSED_ODDS = -1.0  # log: an object of a labelled class may have been overlooked
-LABELS_FIRST = 0.3  # the share of the steps before undecided regions take part
+# The share of the steps before undecided regions take part. Any sooner, and a rare class can swallow its look-alike.
+LABELS_FIRST = 0.6
 
 
 def head_steps(classes: int, effort: float) -> int:
