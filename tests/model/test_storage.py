@@ -73,6 +73,4 @@ def test_thresholds_may_be_edited(model, scenes):
 
 def test_a_model_s_memory_is_bounded_and_has_no_pixels(tiny_model):
     memory = read_tensors(tiny_model / "memory.safetensors")
-    assert all(
-        len(column) <= 10_000 and column.dtype != torch.uint8 for column in memory.values()
-    )
+    assert all(len(column) <= 10_000 and column.dtype != torch.uint8 for column in memory.values())
