@@ -8,7 +8,9 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from rarebox.data.loading import load_dataset
 from rarebox.data.scenes import write_scenes, write_task
+from rarebox.data.writers import write_labels
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 
@@ -36,11 +38,11 @@ def main(work: Path) -> None:
 
     # The files that the README speaks of.
     base, shots, test = write_task(work / "all", ["disc", "square"], "star", scenes=24, tests=6, side=56)
-    for name, labels in (("my-data", base), ("few-shots", shots), ("test-data", test)):
-        (work / name).mkdir()
-        labels.rename(work / name / labels.name)
-        labels.with_suffix("").rename(work / name / labels.stem)
-    write_scenes(work / "new-class/gears.json", [["gear"]] * 5, ["gear"], 56)
+    gears = write_scenes(work / "all/gears.json", [["gear"]] * 5, ["gear"], 56)
+    sources = {"my-data": (base, "yolo"), "few-shots": (shots, "voc"), "test-data": (test, "coco")}
+    for name, (source, form) in (sources | {"new-class": (gears, "labelme")}).items():
+        data = load_dataset(source)
+        write_labels(data.samples, data.classes, form, work / name)
     write_scenes(work / "all/photos.json", [["star", "gear"]] * 3, ["star"], 56)
     (work / "all/photos").rename(work / "photos")
 
