@@ -3,6 +3,7 @@ import timm
 import torch
 import torchvision
 
+from rarebox.model import attention
 from rarebox.model.boxes import deltas_between, generalised_iou, moved, pairwise_iou
 from rarebox.model.dense import Cells, DenseProposer
 from rarebox.model.pooling import mean_weights
@@ -72,3 +73,11 @@ def test_the_backbone_gives_timm_s_own_features_at_any_shape(options):
     inputs = (pixels.permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
     expected = network.forward_intermediates(inputs, indices=blocks, norm=True, intermediates_only=True)
     assert torch.allclose(backbone(pixels), torch.stack(expected, dim=1).permute(0, 3, 4, 1, 2), atol=0.1, rtol=0.05)
+
+
+def test_plain_attention_is_torchs(monkeypatch):
+
+    monkeypatch.setattr(attention, "MOST_QUERIES", 4)
+    parts = torch.randn(3, 2, 3, 10, 8, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts)
+    torch.testing.assert_close(attention.plain_attention(*parts), expected)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rarebox.model.boxes import clipped, pairwise_iou, take
+from rarebox.model.hardware import mixed_precision
 from rarebox.model.suppression import survivors
 
 TOKEN_WIDTH = 384
@@ -94,7 +95,8 @@ class DenseProposer(nn.Module):
 
     def tokens(self, features: Tensor) -> Tensor:
         """Return the narrower (B, h, w, T) tokens that the proposer reads, from (B, h, w, L, D) features."""
-        return self.reduction(features.flatten(-2))
+        with mixed_precision(features.device):
+            return self.reduction(features.flatten(-2)).float()
 
     def forward(self, tokens: Tensor, present: Tensor | float = 1.0) -> Cells:
         """`present` is (B, 1, h, w), and 0 where a batch is padded."""
@@ -108,11 +110,11 @@ class DenseProposer(nn.Module):
         if self.tuned_objectness is not None:
             tuned = self.tuned_objectness(features)
             logits = tuned if self.training else torch.maximum(logits, tuned)
-        log_reach, log_errors = self.sides(features).split(4, dim=-1)
+        log_reach, log_errors = self.sides(features).float().split(4, dim=-1)
         reach = (log_reach.clamp(max=6).exp() - 0.5) * self.patch
         centres = cell_centres(features.shape[1], features.shape[2], self.patch / 2, features.device)
         boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=-1)
-        return Cells(logits[..., 0], boxes, log_errors.clamp(-5, 2))
+        return Cells(logits[..., 0].float(), boxes, log_errors.clamp(-5, 2))
 
     def find(
         self, features: Tensor, size_hw: tuple[int, int], count: int, finder: nn.Module | None = None

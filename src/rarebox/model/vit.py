@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rarebox.errors import RareboxError
+from rarebox.model.attention import fastest_attention
 from rarebox.model.hardware import mixed_precision
 
 
@@ -57,7 +58,7 @@ class FrozenViT(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         """Return (B, h, w, L, D) features of (B, H, W, 3) pixels."""
         tokens, read = self._embed(pixels), {}
-        with mixed_precision(pixels.device):
+        with mixed_precision(pixels.device), fastest_attention(pixels.device):
             for number, block in enumerate(self.network.blocks, 1):
                 tokens = block(tokens)
                 if number in self.blocks:

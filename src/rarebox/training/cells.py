@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from rarebox.model.boxes import generalised_iou, iou, sides
 from rarebox.model.dense import DenseProposer, cell_centres
+from rarebox.model.hardware import mixed_precision
 from rarebox.training.views import Marks
 
 LIKENESS = 0.15  # from which a patch may be an unmarked object, and is not taught as background
@@ -103,7 +104,8 @@ class ProposerObjective(nn.Module):
     def forward(self, views: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         tokens, targets = (_padded([view[name] for view in views]) for name in ("tokens", "targets"))
         present = _padded([torch.ones_like(view["tokens"][..., :1]) for view in views]).permute(0, 3, 1, 2)
-        cells = self.proposer(tokens * F.dropout(torch.ones_like(tokens[:, :1, :1]), TOKEN_DROPOUT), present)
+        with mixed_precision(tokens.device):
+            cells = self.proposer(tokens * F.dropout(torch.ones_like(tokens[:, :1, :1]), TOKEN_DROPOUT), present)
         truth, (box_weights, weights, share) = targets[..., :4], targets[..., 4:].unbind(-1)
         objects = box_weights.sum().clamp(min=1)
         errors = (cells.boxes - truth).abs() / sides(truth).clamp(min=self.proposer.patch / 2).repeat(1, 1, 1, 2)
