@@ -15,6 +15,7 @@ from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetw
 from torchvision.ops.poolers import LevelMapper
 
 from rarebox import RareboxError
+from rarebox.model.hardware import full_precision
 from rarebox.model.rcnn.align import AlignPooler
 from rarebox.model.rcnn.pyramid import STRIDES, Decoupler, Pyramid, PyramidBackbone
 from rarebox.model.rcnn.resnet import FrozenNormResNet
@@ -25,8 +26,10 @@ FACTS = {"name": "net", "mean": [0.5] * 3, "std": [0.25] * 3}
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_exact():
     torch.manual_seed(0)
+    with full_precision():
+        yield
 
 
 def random_maps(height, width, channels=256):

@@ -21,6 +21,7 @@ from rarebox.training.views import Labeller, Marks, View
 MOST_IMAGES = 1000
 BUDGET = Budget(views=0, novel_views=4, collages=0, tiles=0)
 BEST_PROPOSALS, OTHER_PROPOSALS = 32, 32  # a view, beside those on an object
+MOST_ALARMS = 200
 REGIONS_AT_ONCE = 1000
 
 
@@ -59,6 +60,9 @@ def survey_of(detector: Detector, dataset: Dataset, labeller: Labeller, size: Wo
         marks, size_wh = labeller(view).to(device), torch.tensor([view.size_wh], device=device).float()
         proposals, logits = (part[0] for part in detector.proposer.propose(pyramid, size_wh))
         kept = _worth_describing(proposals, marks, generator)
+        if not len(marks.labels):  # then what the head likes best is a false alarm, which `add` is to correct
+            scores = detector.head.probabilities(detector.head(detector.pooler(pyramid, proposals[None])[0]).logits)
+            kept[(scores.amax(dim=1) * proposals.any(dim=1)).topk(MOST_ALARMS).indices] = True
         boxes, objectness = with_labelled_boxes(proposals[kept], logits[kept].sigmoid(), marks, is_novel, generator)
         boxes = clipped(boxes, *view.size_wh)
         parts = [
