@@ -10,12 +10,16 @@ from pathlib import Path
 
 import torch
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
+from torch import Tensor, nn
 
 from rarebox.data.inputs import load_training_data
+from rarebox.evaluation.trial import detect_all
 from rarebox.methods import stages_of
 from rarebox.model.addition import HIDDEN_WIDTH, small_trunk
 from rarebox.model.assembly import build_head
 from rarebox.model.hardware import choose_device
+from rarebox.model.storage import as_model
+from rarebox.model.suppression import Found
 from rarebox.settings import settings_from
 from rarebox.training.frozen import FrozenTrainer
 from rarebox.training.pipeline import census_of, untrained
@@ -47,10 +51,24 @@ VARIANTS = {
 }
 
 
+class SharedRegions(nn.Module):
+    """A detector that keeps each test image's regions in `kept`, for other heads on the same proposer."""
+
+    def __init__(self, trainer: FrozenTrainer, kept: dict[int, tuple[Tensor, ...]]) -> None:
+        super().__init__()
+        self.detector, self.cache, self.kept = trainer.detector, trainer.cache, kept
+
+    def forward(self, pixels: Tensor) -> Found:
+        key, size_hw = hash(pixels.cpu().numpy().tobytes()), pixels.shape[1:3]
+        if key not in self.kept:
+            self.kept[key] = self.detector.regions(self.cache.of_pixels(pixels), size_hw)
+        return self.detector.judge(*self.kept[key], size_hw)
+
+
 def run_variants(task: Task, seed: int, shots: int, names: list[str], ledger: Ledger) -> None:
     dataset = load_training_data([task.base, task.shots(shots, seed)], None)
     card, sized, blank = untrained(dataset, settings_from({"seed": seed}), {})
-    novel, device, prepared = novel_classes(dataset), choose_device(), {}
+    novel, device, prepared, regions = novel_classes(dataset), choose_device(), {}, {}
     for name in names:
         settings = replace(sized, **VARIANTS[name])
         stages = stages_of(settings)
@@ -70,7 +88,9 @@ def run_variants(task: Task, seed: int, shots: int, names: list[str], ledger: Le
                 part = subset(dataset, stage.data, novel, seed)
                 survey = trainer.pooled[2] if stage is first else trainer.prepare(stage, part)[1]
                 trainer.train_head(stage, part, census_of(part, settings, trainer.background_share), survey)
-        ledger.add(name, task, seed, task.accuracy(task.detect(card, detector)))
+        own_proposer = any(stage.trains in ("everything", "second head") for stage in stages[1:])
+        model = as_model(card, SharedRegions(trainer, {} if own_proposer else regions.setdefault(kind, {})))
+        ledger.add(name, task, seed, task.accuracy(detect_all(model, task.test)))
 
 
 def main() -> None:

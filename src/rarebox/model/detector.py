@@ -52,9 +52,16 @@ class Detector(nn.Module):
         return self.detect(self.backbone(pixels), (pixels.shape[1], pixels.shape[2]))
 
     def detect(self, features: Any, size_hw: tuple[int, int]) -> Found:
+        return self.judge(*self.regions(features, size_hw), size_hw)
+
+    def regions(self, features: Any, size_hw: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the proposals' boxes, their (B, K, 1) objectness and their pooled features."""
+        finder = self.addition.finder if self.addition else None
+        boxes, objectness = self.proposer.find(features, size_hw, self.selection.proposals, finder)
+        return boxes, objectness[..., None], self.pooler(features, boxes)
+
+    def judge(self, boxes: Tensor, objectness: Tensor, pooled: Tensor, size_hw: tuple[int, int]) -> Found:
         selection, own = self.selection, self.selection.proposals
-        boxes, objectness = self.proposer.find(features, size_hw, own, self.addition.finder if self.addition else None)
-        pooled, objectness = self.pooler(features, boxes), objectness[..., None]
         added = self.addition(self.head.describe(pooled)) if self.addition else None
 
         lists, ranks = [], []
