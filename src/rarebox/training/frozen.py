@@ -24,7 +24,7 @@ from rarebox.training.run import Run
 from rarebox.training.tuition import Lessons, head_steps, teach
 from rarebox.training.views import Labeller
 
-VIEWS = {"fast": 450, "accurate": 700}
+VIEWS = 450
 PROPOSER_STEPS = {"fast": 700, "accurate": 1400}  # for that many views, and in step with their square root
 
 
@@ -42,12 +42,12 @@ class FrozenTrainer:
 
     def _budget(self, stage: Stage, dataset: Dataset) -> Budget:
         share, novel = min(1.0, self.settings.effort), self.labeller.novel
-        views = round(VIEWS[self.settings.preset] * share)
+        views = round(VIEWS * share)
         collages = round(min(15 * len(novel), 30 + len(dataset.samples) // 20) * share)
         if stage.data in ("balanced", "novel"):
             return Budget(0, 2, collages, 2 * views)
         with_novel = sum(not novel.isdisjoint(sample.labels) for sample in dataset.samples)
-        spare = max(VIEWS[self.settings.preset], len(dataset.samples) // 4)
+        spare = max(VIEWS, len(dataset.samples) // 4)
         return Budget(views, min(4, 1 + spare // max(1, with_novel)), collages, 2 * views)
 
     def course(self, stage: Stage, dataset: Dataset, budget: Budget) -> Course:
@@ -64,7 +64,7 @@ class FrozenTrainer:
     def _train_proposer(self, stage: Stage, course: Course) -> None:
         settings, proposer = self.settings, self.detector.proposer
         assert settings.rate is not None and settings.batch_size is not None
-        growth = min(8.0, max(0.6, math.sqrt(len(course.views) / VIEWS[settings.preset])))
+        growth = min(8.0, max(0.6, math.sqrt(len(course.views) / VIEWS)))
         steps = (settings.steps or PROPOSER_STEPS[settings.preset] * growth) * settings.effort * stage.length
         schedule = Schedule(max(1, round(steps)), settings.rate, min(30, round(steps / 4)), clip=2.0)
         learner = self.detector.retain() if stage.trains == "second head" else proposer
