@@ -1,5 +1,7 @@
 """The command line: it parses, calls and prints."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -33,6 +35,7 @@ def build_app() -> App:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # else Python spends a second or more at exit, sweeping torch's modules
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
