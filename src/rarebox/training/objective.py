@@ -14,6 +14,7 @@ from rarebox.geometry.centres import separation
 from rarebox.geometry.margins import adapted_margins, prior_margins
 from rarebox.geometry.statistics import cosines
 from rarebox.methods import Stage
+from rarebox.model.hardware import mixed_precision
 from rarebox.model.head import HeadOutput, RegionHead
 
 CONSISTENCY_WEIGHT = 0.1
@@ -104,6 +105,10 @@ class HeadObjective(nn.Module):
         return losses.dot_regression_loss(closeness, targets) + 0 * (output.logits - self.margins).mean()
 
     def forward(self, regions: Regions) -> dict[str, Tensor]:
+        with mixed_precision(regions.features.device):
+            return self._losses(regions)
+
+    def _losses(self, regions: Regions) -> dict[str, Tensor]:
         features = regions.features
         output = self.head(features)
         column = regions.labels.clamp(max=output.deltas.shape[1] - 1)

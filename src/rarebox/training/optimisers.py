@@ -6,22 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rarebox.model.hardware import mixed_precision
+
 
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Return the matrix with its singular values brought near 1, by five Newton-Schulz steps."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = matrix.T if tall else matrix
     x = x / (x.norm() + 1e-7)
-    for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.T if tall else x
+    with mixed_precision(x.device):
+        for _ in range(5):
+            gram = x @ x.T
+            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return (x.T if tall else x).float()
 
 
 class Muon(torch.optim.Optimizer):
     """Orthogonalised momentum, with steps as large as AdamW's at the same rate.
 
-    torch.optim.Muon takes no convolutions, and works in bfloat16, which most processors only emulate.
+    torch.optim.Muon takes no convolutions, and works in bfloat16 even on processors that only emulate it.
     """
 
     def __init__(self, weights: Iterable[Tensor], rate: float, decay: float) -> None:

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from rarebox.methods import Stage
 from rarebox.model.boxes import area, deltas_between, take
 from rarebox.model.detector import Detector
-from rarebox.model.hardware import mixed_precision
 from rarebox.model.rcnn.pyramid import Pyramid
 from rarebox.model.rcnn.rpn import DELTA_WEIGHTS, RATIOS, anchors_of
 from rarebox.training.objective import Census, HeadObjective, Regions
@@ -72,8 +71,7 @@ class DetectorObjective(nn.Module):
         # Where an image has too few regions, others stand in for them, so that the count stays fixed.
         rows = spread(filled.flatten())
         features, labels, deltas, is_object = (column.flatten(0, 1).index_select(0, rows) for column in columns)
-        with mixed_precision(features.device):
-            losses = self.of_head(Regions(features, labels, deltas, is_object.float()))
+        losses = self.of_head(Regions(features, labels, deltas, is_object.float()))
         return {name: loss.float() * filled.any() for name, loss in losses.items()}
 
     def _closeup_losses(self, part: Part) -> dict[str, Tensor]:
