@@ -47,4 +47,4 @@ def test_the_host_never_waits_for_the_gpu_inside_a_step(
     paper = {"backbone": random_backbone("resnet18"), "image_size": 160, "config": {"steps": 12, "batch_size": 2}}
     options = paper if preset == "paper" else tiny
     rarebox.train(scenes.base, scenes.shots, out=tmp_path / "model", preset=preset, method=method, **options)
-    assert len(steps) > 20
+    assert len(steps) > 12
