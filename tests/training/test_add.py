@@ -54,6 +54,17 @@ def test_known_classes_take_more_boxes(good_model, scenes, tmp_path):
     assert after >= before - 1
 
 
+def test_thresholds_follow_the_counts_unless_they_were_chosen(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, model := tmp_path / "0")
+    card = json.loads((model / "model.json").read_text())
+    card["thresholds"]["star"] = 0.6
+    (model / "model.json").write_text(json.dumps(card))
+    for boxes, threshold in ((1, 0.21), (4, 0.45)):
+        data = write_scenes(tmp_path / f"gears-{boxes}.json", [["gear"]] * boxes, ["gear"], 112)
+        model = rarebox.add(model, data, out=tmp_path / str(boxes), effort=0.02).model
+        assert rarebox.load(model).card.thresholds == {"disc": 0.35, "triangle": 0.35, "star": 0.6, "gear": threshold}
+
+
 def test_images_without_boxes_lower_the_false_alarms_on_them(good_model, scenes, tmp_path):
     empty = write_scenes(tmp_path / "squares.json", [["square", "square"]] * 5, [], 112)
     added = rarebox.add(good_model, empty, out=tmp_path / "m", effort=0.5)

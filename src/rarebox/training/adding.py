@@ -43,15 +43,18 @@ MOST_EXAMPLES = 800  # of the new views, for the finder
 
 def _extended(card: Card, dataset: Dataset, description: Mapping[str, Any]) -> Card:
     classes, more = list(dict.fromkeys([*card.classes, *dataset.classes])), dataset.box_counts()
-    card = replace(
+    counts = {name: card.counts.get(name, 0) + more.get(name, 0) for name in classes}
+    # A threshold that --val or the user chose stays. The others follow the counts.
+    earlier, usual = (usual_thresholds(boxes, card.settings["preset"]) for boxes in (card.counts, counts))
+    return replace(
         card,
         classes=classes,
-        counts={name: card.counts.get(name, 0) + more.get(name, 0) for name in classes},
+        counts=counts,
+        thresholds=usual | {name: own for name, own in card.thresholds.items() if own != earlier[name]},
         added=list(dict.fromkeys([*card.added, *dataset.classes])),
         run=dict(description),
         image_digests=sorted({*card.image_digests, *digests_of(dataset)}),
     )
-    return replace(card, thresholds=usual_thresholds(classes, classes, card.settings["preset"]) | card.thresholds)
 
 
 def _look(

@@ -44,7 +44,7 @@ def untrained(dataset: Dataset, settings: Settings, description: Mapping[str, An
     card = Card(
         classes=list(dataset.classes),
         counts=dataset.box_counts(),
-        thresholds=usual_thresholds(dataset.classes, novel_classes(dataset), settings.preset),
+        thresholds=usual_thresholds(dataset.box_counts(), settings.preset),
         settings=json.loads(json.dumps(asdict(settings))),
         backbone=backbone,
         size=asdict(working_size(settings, detector)),

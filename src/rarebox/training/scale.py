@@ -8,7 +8,7 @@ import numpy as np
 from rarebox.data.records import Dataset
 from rarebox.settings import SMALLEST_TILE, Settings
 
-PATCH_BUDGETS = {"fast": (780, 1040), "accurate": (1200, 1700)}  # the fewest and the most patches in a view
+PATCH_BUDGETS = {"fast": (780, 1040), "accurate": (780, 1700)}  # the fewest and the most patches in a view
 WANTED_PATCHES = 2.4  # across a small object
 TILE_BELOW_PATCHES = 1.3
 DETECTIONS = (100, 600)

@@ -1,11 +1,11 @@
 """Scores on held-out data, and the thresholds that a model ships with."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
 
-from rarebox.data.records import Dataset
+from rarebox.data.records import NOVEL_MAX_BOXES, Dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.matching import FALSE_ALARM, HIT, ranked_outcomes
 from rarebox.evaluation.pairing import pair_by_class
@@ -13,7 +13,7 @@ from rarebox.inference import Model
 from rarebox.progress import track
 from rarebox.training import cluster
 
-THRESHOLDS = {"base": 0.35, "novel": 0.45}
+THRESHOLDS = {"base": 0.35, "novel": 0.45, "one box": 0.21}
 PAPER_THRESHOLD = 0.5
 FEWEST_TO_CHOOSE_BY = 30  # boxes
 
@@ -46,8 +46,15 @@ def f1_curve(dataset: Dataset, found: list[Detections], classes: Collection[str]
     return scores[order], 2 * hits / np.maximum(hits + false_alarms + count, 1), count
 
 
-def usual_thresholds(classes: Collection[str], novel: Collection[str], preset: str) -> dict[str, float]:
-    return {n: PAPER_THRESHOLD if preset == "paper" else THRESHOLDS["novel" if n in novel else "base"] for n in classes}
+def usual_thresholds(counts: Mapping[str, int], preset: str) -> dict[str, float]:
+    """Return each class's threshold from its number of boxes. A class of one or two scores its other objects low."""
+
+    def usual(boxes: int) -> float:
+        if not 0 < boxes <= NOVEL_MAX_BOXES:
+            return THRESHOLDS["base"]
+        return round(min(THRESHOLDS["novel"], THRESHOLDS["one box"] * boxes**0.5), 2)
+
+    return {name: PAPER_THRESHOLD if preset == "paper" else usual(boxes) for name, boxes in counts.items()}
 
 
 def validated_thresholds(
