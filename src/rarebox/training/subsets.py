@@ -10,8 +10,12 @@ from rarebox.data.records import NOVEL_MAX_BOXES, Dataset
 from rarebox.errors import RareboxError
 
 
+def is_novel(boxes: int) -> bool:
+    return 0 < boxes <= NOVEL_MAX_BOXES
+
+
 def novel_classes(dataset: Dataset) -> list[str]:
-    return [name for name, count in dataset.box_counts().items() if 0 < count <= NOVEL_MAX_BOXES]
+    return [name for name, count in dataset.box_counts().items() if is_novel(count)]
 
 
 def _with_boxes(dataset: Dataset, keep: Callable[[int, int], bool], keep_empty: bool) -> Dataset:

@@ -5,15 +5,18 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import torch
 
-from rarebox.data.records import NOVEL_MAX_BOXES, Dataset
+from rarebox.data.records import Dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.matching import FALSE_ALARM, HIT, ranked_outcomes
 from rarebox.evaluation.pairing import pair_by_class
 from rarebox.inference import Model
 from rarebox.progress import track
 from rarebox.training import cluster
+from rarebox.training.subsets import is_novel
 
-THRESHOLDS = {"base": 0.35, "novel": 0.45, "one box": 0.21}
+BASE_THRESHOLD = 0.35
+NOVEL_THRESHOLD = 0.45
+ONE_BOX_THRESHOLD = 0.21
 PAPER_THRESHOLD = 0.5
 FEWEST_TO_CHOOSE_BY = 30  # boxes
 
@@ -50,9 +53,9 @@ def usual_thresholds(counts: Mapping[str, int], preset: str) -> dict[str, float]
     """Return each class's threshold from its number of boxes. A class of one or two scores its other objects low."""
 
     def usual(boxes: int) -> float:
-        if not 0 < boxes <= NOVEL_MAX_BOXES:
-            return THRESHOLDS["base"]
-        return round(min(THRESHOLDS["novel"], THRESHOLDS["one box"] * boxes**0.5), 2)
+        if not is_novel(boxes):
+            return BASE_THRESHOLD
+        return round(min(NOVEL_THRESHOLD, ONE_BOX_THRESHOLD * boxes**0.5), 2)
 
     return {name: PAPER_THRESHOLD if preset == "paper" else usual(boxes) for name, boxes in counts.items()}
 
