@@ -8,9 +8,9 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from rarebox.data.loading import load_dataset
-from rarebox.data.scenes import write_scenes, write_task
-from rarebox.data.writers import write_labels
+from rarebox.data.formats.write import write_labels
+from rarebox.data.loading.load import load_dataset
+from rarebox.data.synthetic import write_scenes, write_task
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 

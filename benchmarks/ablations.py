@@ -12,18 +12,18 @@ import torch
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 from torch import Tensor, nn
 
-from rarebox.data.inputs import load_training_data
-from rarebox.evaluation.trial import detect_all
-from rarebox.methods import stages_of
-from rarebox.model.addition import HIDDEN_WIDTH, small_trunk
-from rarebox.model.assembly import build_head
-from rarebox.model.hardware import choose_device
-from rarebox.model.storage import as_model
-from rarebox.model.suppression import Found
-from rarebox.settings import settings_from
-from rarebox.training.frozen import FrozenTrainer
+from rarebox.config.methods import stages_of
+from rarebox.config.settings import settings_from
+from rarebox.data.loading.training_data import load_training_data
+from rarebox.evaluation.evaluator import detect_all
+from rarebox.model.build import build_head
+from rarebox.model.device import choose_device
+from rarebox.model.incremental_head import HIDDEN_WIDTH, small_trunk
+from rarebox.model.nms import Found
+from rarebox.model.serialization import as_model
+from rarebox.training.engine.run_dir import Run
+from rarebox.training.frozen.trainer import FrozenTrainer
 from rarebox.training.pipeline import census_of, untrained
-from rarebox.training.run import Run
 from rarebox.training.subsets import novel_classes, subset
 
 VARIANTS = {

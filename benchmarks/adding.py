@@ -11,12 +11,12 @@ import numpy as np
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 
 import rarebox
+from rarebox.data.dataset import Sample
 from rarebox.data.formats import coco
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Sample
+from rarebox.data.loading.load import load_dataset
 from rarebox.evaluation.matching import overlaps
 from rarebox.evaluation.metrics import evaluate
-from rarebox.model.storage import load_detector
+from rarebox.model.serialization import load_detector
 
 TOP = 20
 

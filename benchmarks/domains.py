@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw, ImageFilter
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 
 import rarebox
+from rarebox.data.dataset import Sample
+from rarebox.data.few_shot import shot_samples
 from rarebox.data.formats import coco
 from rarebox.data.images import open_image
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Sample
-from rarebox.data.splits import shot_samples
+from rarebox.data.loading.load import load_dataset
 from rarebox.evaluation.metrics import evaluate
-from rarebox.model.storage import load_detector
+from rarebox.model.serialization import load_detector
 
 SIDE = 200
 FLAWS = ("cracks", "pits", "stain", "scratch", "grain")  # the last two are novel

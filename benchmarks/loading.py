@@ -43,8 +43,8 @@ def write_label_files(folder: Path, format: str, count: int) -> None:
     import numpy as np
     from PIL import Image
 
+    from rarebox.data.dataset import Sample
     from rarebox.data.formats import labelme, voc, yolo
-    from rarebox.data.records import Sample
 
     folder.mkdir()
     (folder / "classes.txt").write_text("thing\n")
@@ -69,7 +69,7 @@ def load(reader: str, path: str) -> None:
     if reader == "pycocotools":
         from pycocotools.coco import COCO
     else:
-        from rarebox.data.loading import load_dataset
+        from rarebox.data.loading.load import load_dataset
     wall, cpu = time.perf_counter(), time.process_time()
     loaded = COCO(path) if reader == "pycocotools" else load_dataset(path, open_images=reader == "rarebox, images")
     kept_alive = [[loaded] for _ in range(1000)]  # prompts any garbage collection that loading put off

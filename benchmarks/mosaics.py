@@ -10,7 +10,7 @@ from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 import rarebox
 from rarebox.data.formats import coco
 from rarebox.data.images import open_image
-from rarebox.data.loading import load_dataset
+from rarebox.data.loading.load import load_dataset
 from rarebox.prefetch import batched
 
 ACROSS = 4

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 
-from rarebox.data.inputs import load_training_data
-from rarebox.methods import stages_of
-from rarebox.model.hardware import choose_device
-from rarebox.settings import read_config, settings_from
+from rarebox.config.methods import stages_of
+from rarebox.config.settings import read_config, settings_from
+from rarebox.data.loading.training_data import load_training_data
+from rarebox.model.device import choose_device
+from rarebox.training.engine.run_dir import Run
 from rarebox.training.pipeline import census_of, untrained
-from rarebox.training.run import Run
 from rarebox.training.subsets import subset
-from rarebox.training.trainers import trainer_for
+from rarebox.training.trainer import trainer_for
 
 SMALL = {
     "preset": "paper",

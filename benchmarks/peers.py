@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
+from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.images import open_image
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Dataset, Sample
+from rarebox.data.loading.load import load_dataset
 from rarebox.data.sampling import default_threshold, endless_indices, repeat_factors
+from rarebox.data.transforms import WorkingSize
 from rarebox.detections import Detections
-from rarebox.framing import WorkingSize
-from rarebox.model.hardware import choose_device, mixed_precision
+from rarebox.model.device import choose_device, mixed_precision
 from rarebox.model.pretrained import weights_path
 from rarebox.prefetch import batched, prefetched
-from rarebox.training.views import Labeller, Piece, View
+from rarebox.training.augment.views import Labeller, Piece, View
 
 DEVICE = choose_device()
 # On a CPU a frozen body buys more steps than training it is worth. A GPU has time for both.

@@ -10,8 +10,8 @@ from onnxruntime.quantization import quant_pre_process, quantize_dynamic
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 
 import rarebox
-from rarebox.evaluation.trial import detect_all
-from rarebox.model.hardware import choose_device, full_precision, has_bf16
+from rarebox.evaluation.evaluator import detect_all
+from rarebox.model.device import choose_device, full_precision, has_bf16
 
 RUNTIMES = ("torch bf16", "torch fp32", "onnxruntime fp32", "onnxruntime int8")
 

@@ -10,9 +10,9 @@ import numpy as np
 from timing import RAREBOX, timed
 
 from rarebox.cli.terminal import show_table
+from rarebox.data.dataset import Sample
 from rarebox.data.formats import coco
-from rarebox.data.records import Sample
-from rarebox.data.scenes import SHAPES, draw_scene
+from rarebox.data.synthetic import SHAPES, draw_scene
 
 # Images, classes, and boxes in one crowded image.
 CASES = {"400": (400, 10, 0), "4000": (4000, 10, 0), "classes": (400, 1200, 0), "crowded": (400, 10, 2000)}

@@ -13,7 +13,7 @@ from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 from timing import RAREBOX, timed
 
 import rarebox
-from rarebox.card import read_card
+from rarebox.config.model_card import read_card
 
 PEERS = {"rcnn": "Faster R-CNN R50-FPN", "detr": "DETR-R50"}
 YARDSTICKS = "Faster R-CNN in fp32: an epoch, and its defaults"

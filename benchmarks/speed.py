@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 import rarebox
 from rarebox.cli.terminal import show_table
 from rarebox.data.images import open_image
-from rarebox.data.scenes import write_task
-from rarebox.model.hardware import choose_device
-from rarebox.model.storage import load_detector
+from rarebox.data.synthetic import write_task
+from rarebox.model.device import choose_device
+from rarebox.model.serialization import load_detector
 
 ARCHITECTURE = "vit_small_patch14_reg4_dinov2"
 DEVICE = choose_device()

@@ -15,16 +15,16 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 from rarebox.cli.terminal import show_table
-from rarebox.methods import stages_of
-from rarebox.model.assembly import build_detector
-from rarebox.model.hardware import choose_device, has_bf16
+from rarebox.config.methods import stages_of
+from rarebox.config.settings import settings_from
+from rarebox.model.build import build_detector
+from rarebox.model.device import choose_device, has_bf16
 from rarebox.model.rcnn.rpn import PROPOSALS
-from rarebox.settings import settings_from
-from rarebox.training.objective import Census
+from rarebox.training.augment.views import Marks
 from rarebox.training.rcnn.batches import Part
-from rarebox.training.rcnn.losses import DetectorObjective
+from rarebox.training.rcnn.criterion import DetectorObjective
 from rarebox.training.rcnn.trainer import DECAY, MOMENTUM, optimiser_of
-from rarebox.training.views import Marks
+from rarebox.training.roi.criterion import Census
 
 CLASSES, OBJECTS = 20, 7
 RATE = 1e-6  # the optimisers do all their work, and the random weights stay finite

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from rarebox.card import Card
 from rarebox.cli.terminal import show_table
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Dataset
+from rarebox.config.model_card import Card
+from rarebox.data.dataset import Dataset
+from rarebox.data.loading.load import load_dataset
 from rarebox.detections import Detections
+from rarebox.evaluation.evaluator import detect_all
 from rarebox.evaluation.metrics import evaluate
-from rarebox.evaluation.trial import detect_all
 from rarebox.model.detector import Detector
-from rarebox.model.storage import load_detector
-from rarebox.training.features import cached_model
+from rarebox.model.serialization import load_detector
+from rarebox.training.frozen.feature_cache import cached_model
 from rarebox.training.validation import f1_curve
 
 ACCURACY = ("bAP50", "nAP50", "bAP", "nAP")

@@ -51,7 +51,7 @@ def tiny(random_backbone):
 @pytest.fixture(scope="session")
 def scenes(tmp_path_factory):
     """A drawn task: discs and triangles are common, and there are five stars."""
-    from rarebox.data.scenes import write_task
+    from rarebox.data.synthetic import write_task
 
     paths = write_task(tmp_path_factory.mktemp("scenes"), ["disc", "triangle"], "star", scenes=28, tests=12, side=112)
     return SimpleNamespace(**{path.stem: path for path in paths})
@@ -70,8 +70,8 @@ def tiny_model(tmp_path_factory, scenes, tiny):
 def pretrained():
     """Arguments for `train` with the real DINOv2-S at a small size, for tests of accuracy."""
     from rarebox import RareboxError
+    from rarebox.config.settings import settings_from
     from rarebox.model.pretrained import weights_path
-    from rarebox.settings import settings_from
 
     try:
         weights_path(settings_from({}).backbone)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import rarebox
-from rarebox.training import loop
+from rarebox.training.engine import loop
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from rarebox.data.images import open_image
+from rarebox.drawing import draw_detections
 from rarebox.errors import RareboxError
-from rarebox.output.drawing import draw_detections
 
 if TYPE_CHECKING:
     import supervision

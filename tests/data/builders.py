@@ -6,7 +6,7 @@ import zlib
 from PIL import Image
 
 from rarebox.cli import main
-from rarebox.data.loading import load_dataset
+from rarebox.data.loading.load import load_dataset
 
 BOX = (10, 20, 30, 60)
 ROW = "0 0.2 0.5 0.2 0.5"  # BOX in an image of the default size

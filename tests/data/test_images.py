@@ -8,7 +8,7 @@ from data.builders import coco, kinds, picture, put, voc
 from PIL import Image, ImageOps
 
 from rarebox.data.images import file_digest, open_image
-from rarebox.data.loading import load_dataset
+from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pycocotools.coco import COCO
 
-from rarebox.data.loading import load_dataset
+from rarebox.data.loading.load import load_dataset
 
 
 def assert_same_boxes(dataset, reference, tolerance):

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from rarebox.card import Card
 from rarebox.cli import main
-from rarebox.data.records import Dataset, Sample
+from rarebox.config.model_card import Card
+from rarebox.data.dataset import Dataset, Sample
 from rarebox.detections import Detections
 
 

@@ -9,10 +9,10 @@ from evaluation.made_data import dataset_of, found
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from rarebox.data.loading import load_dataset
+from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
+from rarebox.evaluation.coco_results import read_results
 from rarebox.evaluation.metrics import evaluate
-from rarebox.evaluation.results import read_results
 
 A, B, C, NOWHERE = (0, 0, 100, 100), (200, 0, 300, 100), (0, 200, 100, 300), (400, 400, 450, 450)
 NOT_MEASURED = {"AP": None, "AP50": None, "AP75": None}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rarebox.geometry.centres import iterative_etf, separation, simplex_etf
-from rarebox.model.head import Classifier
+from rarebox.model.roi_head import Classifier
 
 
 def pairwise(centres):

@@ -3,12 +3,12 @@ import timm
 import torch
 import torchvision
 
-from rarebox.model import attention
-from rarebox.model.boxes import deltas_between, generalised_iou, moved, pairwise_iou
-from rarebox.model.dense import Cells, DenseProposer
-from rarebox.model.pooling import mean_weights
-from rarebox.model.suppression import candidates, suppress
-from rarebox.model.vit import FrozenViT
+from rarebox.model.box_ops import deltas_between, generalised_iou, moved, pairwise_iou
+from rarebox.model.nms import candidates, suppress
+from rarebox.model.vit import attention
+from rarebox.model.vit.backbone import FrozenViT
+from rarebox.model.vit.dense_proposer import Cells, DenseProposer
+from rarebox.model.vit.roi_pool import mean_weights
 
 
 def random_boxes(count, seed=0):

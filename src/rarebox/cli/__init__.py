@@ -8,7 +8,7 @@ import sys
 
 from cyclopts import App
 
-from rarebox.cli import data, evaluation, training, use
+from rarebox.cli import data, evaluation, inference, training
 from rarebox.cli.terminal import reporting, say
 from rarebox.errors import RareboxError
 
@@ -21,11 +21,11 @@ def build_app() -> App:
         data.check,
         training.train,
         training.add,
-        use.predict,
+        inference.predict,
         evaluation.eval,
         training.suggest,
         data.split,
-        use.export,
+        inference.export,
         evaluation.benchmark,
         training.cache,
     ]

@@ -10,7 +10,7 @@ from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import show, show_table
 
 if TYPE_CHECKING:
-    from rarebox.data.summary import Summary
+    from rarebox.data.statistics import Summary
 
 LISTED_OF_A_KIND = 20
 
@@ -31,7 +31,7 @@ def check(
         open_images: Decode every image. Without this, only the labels are checked.
         json: Print JSON, with every problem.
     """
-    from rarebox.data.problems import raise_if_fatal
+    from rarebox.data.loading.problems import raise_if_fatal
 
     summary = rarebox.check(*data, images=images, sheet=sheet, open_images=open_images)
     if json:
@@ -61,7 +61,7 @@ def _show_classes(summary: "Summary") -> None:
 
 
 def _show_problems(summary: "Summary") -> None:
-    from rarebox.data.problems import KINDS, describe
+    from rarebox.data.loading.problems import KINDS, describe
 
     if not summary.problems:
         show("No repairs and no problems.")

@@ -12,7 +12,7 @@ from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import show, show_table
 
 if TYPE_CHECKING:
-    from rarebox.evaluation.protocols.summary import Row
+    from rarebox.evaluation.protocols.table import Row
     from rarebox.evaluation.scores import Scores
 
 

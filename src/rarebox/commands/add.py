@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rarebox.card import read_card
-from rarebox.data.inputs import load_training_data
+from rarebox.config.model_card import read_card
+from rarebox.config.out_dir import describe_run, is_finished
+from rarebox.config.settings import settings_from
+from rarebox.data.loading.training_data import load_training_data
 from rarebox.errors import RareboxError
-from rarebox.files import StrPath, flattened
-from rarebox.outfolder import describe_run, is_finished
+from rarebox.files.atomic import StrPath, flattened
 from rarebox.progress import log
-from rarebox.settings import settings_from
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def add(
     if is_finished(out, description):
         log.info(f"{out}: this run is finished already.")
     else:
-        from rarebox.training.adding import add_to_model  # bad input is refused before torch is loaded
+        from rarebox.training.incremental.learner import add_to_model  # bad input is refused before torch is loaded
 
         add_to_model(model, dataset, out, description)
     nearest = read_card(out).nearest

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import rarebox
-from rarebox.data.discovery import existing_path
-from rarebox.data.documents import read_json
+from rarebox.config.methods import stages_of
+from rarebox.config.settings import read_config, settings_from
+from rarebox.data.dataset import Sample
 from rarebox.data.formats import coco as coco_format
-from rarebox.data.records import Sample
+from rarebox.data.loading.discover import existing_path
 from rarebox.errors import RareboxError
+from rarebox.evaluation.evaluator import detect_all, score_trial
 from rarebox.evaluation.protocols import coco, lvis, voc
-from rarebox.evaluation.protocols.summary import COLUMNS, Row, Run, summarise
-from rarebox.evaluation.protocols.tasks import Plan, Task
-from rarebox.evaluation.trial import detect_all, score_trial
-from rarebox.files import StrPath, atomic_file, require_unused
-from rarebox.methods import stages_of
+from rarebox.evaluation.protocols.common import Plan, Task
+from rarebox.evaluation.protocols.table import COLUMNS, Row, Run, summarise
+from rarebox.files.atomic import StrPath, atomic_file, require_unused
+from rarebox.files.parsing import read_json
 from rarebox.progress import log
-from rarebox.settings import read_config, settings_from
 
 T = TypeVar("T", int, str)
 

@@ -1,6 +1,6 @@
 """`rarebox cache`."""
 
-from rarebox.cachefolder import CacheUsage, trim, usage
+from rarebox.files.cache_dir import CacheUsage, trim, usage
 
 
 def cache(*, clear: bool = False) -> CacheUsage:

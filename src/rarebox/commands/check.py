@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rarebox.data.loading import discover_all, read_dataset, read_held_out
-from rarebox.data.problems import rare_losses
-from rarebox.data.records import Dataset
-from rarebox.data.summary import Summary, shared_images, summarise_classes
+from rarebox.data.dataset import Dataset
+from rarebox.data.loading.load import discover_all, read_dataset, read_held_out
+from rarebox.data.loading.problems import rare_losses
+from rarebox.data.statistics import Summary, shared_images, summarise_classes
 from rarebox.errors import RareboxError
-from rarebox.files import StrPath, atomic_file, require_unused
-from rarebox.output.sheet import MOST_CELLS, Cell, contact_sheet
+from rarebox.files.atomic import StrPath, atomic_file, require_unused
+from rarebox.output.contact_sheet import MOST_CELLS, Cell, contact_sheet
 from rarebox.progress import log
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import rarebox
 from rarebox.commands.predict import DRAWN_FOLDER
-from rarebox.data.scenes import write_task
+from rarebox.config.out_dir import earlier_result, write_receipt
+from rarebox.data.synthetic import write_task
 from rarebox.evaluation.scores import Scores
-from rarebox.files import StrPath, atomic_folder
-from rarebox.outfolder import earlier_result, write_receipt
+from rarebox.files.atomic import StrPath, atomic_folder
 
 SIDE = 224
 DEFAULT_FOLDER = "rarebox-demo"

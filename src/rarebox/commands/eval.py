@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import rarebox
-from rarebox.card import CARD_FILE
-from rarebox.data.discovery import existing_path
-from rarebox.data.loading import load_dataset
-from rarebox.data.problems import log_problems
-from rarebox.data.records import Dataset
+from rarebox.config.model_card import CARD_FILE
+from rarebox.data.dataset import Dataset
+from rarebox.data.loading.discover import existing_path
+from rarebox.data.loading.load import load_dataset
+from rarebox.data.loading.problems import log_problems
 from rarebox.errors import RareboxError
+from rarebox.evaluation.coco_results import RESULTS_FILE, read_results
+from rarebox.evaluation.evaluator import Detector, Trial, detect_all, score_trial, spellings
 from rarebox.evaluation.metrics import require_metric
-from rarebox.evaluation.pairing import Metric
-from rarebox.evaluation.results import RESULTS_FILE, read_results
+from rarebox.evaluation.per_class import Metric
 from rarebox.evaluation.scores import Scores
-from rarebox.evaluation.trial import Detector, Trial, detect_all, score_trial, spellings
-from rarebox.files import StrPath
+from rarebox.files.atomic import StrPath
 from rarebox.progress import log
 
 

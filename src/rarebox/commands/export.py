@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from rarebox.card import Card, read_card
 from rarebox.commands.load import ONNX_SUFFIX, load
+from rarebox.config.model_card import Card, read_card
 from rarebox.errors import RareboxError
 from rarebox.extras import require_extra
-from rarebox.files import StrPath, atomic_file
+from rarebox.files.atomic import StrPath, atomic_file
 from rarebox.progress import log
 
 
@@ -33,10 +33,10 @@ def export(model: StrPath, *, out: StrPath) -> Path:
         log.info(f"{file}: this export is finished already.")
         return file
 
-    from rarebox.model.storage import load_detector
-    from rarebox.output.onnx.agreement import require_agreement
-    from rarebox.output.onnx.tracing import trace
-    from rarebox.output.onnx.wrapping import wrap
+    from rarebox.model.serialization import load_detector
+    from rarebox.output.onnx.prepost import wrap
+    from rarebox.output.onnx.trace import trace
+    from rarebox.output.onnx.verify import require_agreement
 
     card, detector = load_detector(folder)
     with atomic_file(file) as draft:

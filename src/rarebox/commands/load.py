@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from rarebox.card import read_card
+from rarebox.config.model_card import read_card
 from rarebox.extras import require_extra
-from rarebox.files import StrPath
-from rarebox.inference import Model
+from rarebox.files.atomic import StrPath
+from rarebox.inference.predictor import Model
 
 ONNX_SUFFIX = ".onnx"
 
@@ -15,11 +15,11 @@ def load(model: StrPath) -> Model:
     path = Path(model)
     if path.is_file() and path.suffix.lower() == ONNX_SUFFIX:
         require_extra("onnx", f"{path}: an ONNX model", "onnxruntime")
-        from rarebox.output.onnx.runtime import load_onnx
+        from rarebox.inference.onnx_backend import load_onnx
 
         return load_onnx(path)
     read_card(path)  # a wrong path is refused before torch is loaded
-    from rarebox.model.storage import as_model, load_detector
+    from rarebox.model.serialization import as_model, load_detector
 
     return as_model(*load_detector(path))
 

@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 
 from rarebox.commands.load import as_loaded
-from rarebox.data.readings import Format
-from rarebox.data.records import Sample
-from rarebox.data.sources import ImageList, ListedImage, list_all
-from rarebox.data.writers import write_labels
+from rarebox.config.out_dir import describe_files, earlier_result, write_receipt
+from rarebox.data.dataset import Sample
+from rarebox.data.formats.raw import Format
+from rarebox.data.formats.write import write_labels
+from rarebox.data.loading.media_list import ImageList, ListedImage, list_all
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
-from rarebox.evaluation.results import RESULTS_FILE, complete_ids, write_results
-from rarebox.evaluation.trial import spellings
+from rarebox.evaluation.coco_results import RESULTS_FILE, complete_ids, write_results
+from rarebox.evaluation.evaluator import spellings
 from rarebox.extras import require_extra
-from rarebox.files import StrPath, atomic_folder, flattened
-from rarebox.inference import Model, require_options
-from rarebox.outfolder import describe_files, earlier_result, write_receipt
-from rarebox.output.recording import Prediction, Recorder
+from rarebox.files.atomic import StrPath, atomic_folder, flattened
+from rarebox.inference.predictor import Model, require_options
+from rarebox.output.prediction_writer import Prediction, Recorder
 from rarebox.progress import log
 
 DRAWN_FOLDER = "drawn"

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rarebox.data.classes import class_key
+from rarebox.data.class_names import class_key
+from rarebox.data.dataset import Dataset, Sample
+from rarebox.data.few_shot import base_samples, hold_out, identity, shot_samples
 from rarebox.data.formats import coco
-from rarebox.data.loading import discover_all, read_dataset, read_held_out
-from rarebox.data.problems import log_problems, raise_if_fatal
-from rarebox.data.records import Dataset, Sample
-from rarebox.data.splits import base_samples, hold_out, identity, shot_samples
+from rarebox.data.loading.load import discover_all, read_dataset, read_held_out
+from rarebox.data.loading.problems import log_problems, raise_if_fatal
 from rarebox.errors import RareboxError
-from rarebox.files import StrPath, atomic_file, atomic_folder, require_unused
+from rarebox.files.atomic import StrPath, atomic_file, atomic_folder, require_unused
 from rarebox.progress import log
 
 TEST_SHARE = 0.25

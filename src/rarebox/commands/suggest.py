@@ -11,22 +11,22 @@ from pathlib import Path
 import numpy as np
 
 from rarebox.commands.load import as_loaded
-from rarebox.data.classes import class_key
-from rarebox.data.discovery import discover
-from rarebox.data.loading import read_dataset, read_held_out
-from rarebox.data.parts import HELD_OUT
-from rarebox.data.records import Dataset, Sample
-from rarebox.data.sources import ListedImage, list_all
-from rarebox.data.tree import is_image
-from rarebox.data.writers import write_labels
+from rarebox.config.out_dir import describe_files, describe_run, earlier_result, write_receipt
+from rarebox.data.class_names import class_key
+from rarebox.data.dataset import Dataset, Sample
+from rarebox.data.formats.write import write_labels
+from rarebox.data.loading.discover import discover
+from rarebox.data.loading.load import read_dataset, read_held_out
+from rarebox.data.loading.media_list import ListedImage, list_all
+from rarebox.data.splits import HELD_OUT
+from rarebox.data.walk import is_image
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
+from rarebox.evaluation.coco_results import RESULTS_FILE, write_results
 from rarebox.evaluation.matching import overlaps
-from rarebox.evaluation.results import RESULTS_FILE, write_results
-from rarebox.files import StrPath, atomic_folder, flattened
-from rarebox.inference import Model
-from rarebox.outfolder import describe_files, describe_run, earlier_result, write_receipt
-from rarebox.output.sheet import MOST_CELLS, Cell, contact_sheet
+from rarebox.files.atomic import StrPath, atomic_folder, flattened
+from rarebox.inference.predictor import Model
+from rarebox.output.contact_sheet import MOST_CELLS, Cell, contact_sheet
 from rarebox.progress import log, track
 
 COVERED_IOU = 0.4
@@ -45,8 +45,8 @@ class Suggestion:
 def _load(model: StrPath | Model) -> Model:
     if isinstance(model, Model) or not Path(model).is_dir():
         return as_loaded(model)
-    from rarebox.model.storage import load_detector
-    from rarebox.training.features import cached_model
+    from rarebox.model.serialization import load_detector
+    from rarebox.training.frozen.feature_cache import cached_model
 
     return cached_model(*load_detector(Path(model)))
 

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import rarebox
-from rarebox.data.inputs import load_training_data, log_classes
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Dataset
+from rarebox.config.methods import stages_of
+from rarebox.config.out_dir import describe_run, is_finished
+from rarebox.config.settings import read_config, settings_from
+from rarebox.data.dataset import Dataset
+from rarebox.data.loading.load import load_dataset
+from rarebox.data.loading.training_data import load_training_data, log_classes
 from rarebox.errors import RareboxError
 from rarebox.extras import require_extra
-from rarebox.files import StrPath, flattened
-from rarebox.inference import Model
-from rarebox.methods import stages_of
-from rarebox.outfolder import describe_run, is_finished
+from rarebox.files.atomic import StrPath, flattened
+from rarebox.inference.predictor import Model
 from rarebox.progress import log
-from rarebox.settings import read_config, settings_from
 
 
 def _held_out(val: StrPath, images: StrPath | None, training: Dataset) -> Dataset:

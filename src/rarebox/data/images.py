@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from rarebox.data.documents import require_within
-from rarebox.data.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from rarebox.errors import RareboxError
-from rarebox.files import StrPath
+from rarebox.files.atomic import StrPath
+from rarebox.files.limits import MAX_IMAGE_BYTES, MAX_PIXELS
+from rarebox.files.parsing import require_within
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}

@@ -9,8 +9,8 @@ import av
 import numpy as np
 from PIL import Image
 
-from rarebox.data.limits import MAX_PIXELS
 from rarebox.errors import RareboxError
+from rarebox.files.limits import MAX_PIXELS
 
 USUAL_RATE = Fraction(25)
 LOST_SECONDS = 0.25  # an end that comes this much earlier than the file says, beyond a frame, is a cut

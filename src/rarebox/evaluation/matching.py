@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rarebox.evaluation.pairing import ClassBoxes, Metric, box_areas
+from rarebox.evaluation.per_class import ClassBoxes, Metric, box_areas
 
 HIT, FALSE_ALARM, IGNORED = 1, 0, -1
 

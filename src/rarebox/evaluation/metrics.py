@@ -7,11 +7,11 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from numpy.typing import NDArray
 
-from rarebox.data.records import Dataset
+from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.evaluation.matching import FALSE_ALARM, HIT, precision_at_recalls, ranked_outcomes, recall_levels
-from rarebox.evaluation.pairing import LVIS_MOST_IN_AN_IMAGE, ClassBoxes, Metric, box_areas, pair_by_class
+from rarebox.evaluation.per_class import LVIS_MOST_IN_AN_IMAGE, ClassBoxes, Metric, box_areas, pair_by_class
 from rarebox.evaluation.scores import IOU_THRESHOLDS, SIZES, Scores, mean_percent
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rarebox.evaluation.pairing import Metric
+from rarebox.evaluation.per_class import Metric
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 THRESHOLDS_OF = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}

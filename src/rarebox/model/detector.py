@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rarebox.model.addition import Addition
-from rarebox.model.boxes import clipped, moved
-from rarebox.model.head import RegionHead
-from rarebox.model.suppression import Found, candidates, suppress
+from rarebox.model.box_ops import clipped, moved
+from rarebox.model.incremental_head import Addition
+from rarebox.model.nms import Found, candidates, suppress
+from rarebox.model.roi_head import RegionHead
 
 RETAINED_BONUS = 0.1
 

@@ -13,10 +13,10 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from rarebox.card import GEOMETRY_FILE, LOG_FILE
+from rarebox.config.model_card import GEOMETRY_FILE, LOG_FILE
+from rarebox.drawing import legible
 from rarebox.errors import RareboxError
-from rarebox.files import StrPath
-from rarebox.output.drawing import legible
+from rarebox.files.atomic import StrPath
 
 BLUE, ORANGE = "#2563a8", "#c8590a"
 WIDTH_INCHES = 5.2

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from rarebox.geometry.statistics import class_means, cosines
-from rarebox.training.objective import Census, HeadObjective
-from rarebox.training.regions import RegionTable
+from rarebox.training.roi.criterion import Census, HeadObjective
+from rarebox.training.roi.table import RegionTable
 
 MOST_CLASSES = 40
 

@@ -8,27 +8,27 @@ from typing import Any
 
 import torch
 
-from rarebox.card import GEOMETRY_FILE, Card, digests_of
-from rarebox.data.records import Dataset
+from rarebox.config.methods import stages_of
+from rarebox.config.model_card import GEOMETRY_FILE, Card, digests_of
+from rarebox.config.settings import Settings
+from rarebox.data.dataset import Dataset
 from rarebox.evaluation.metrics import evaluate
 from rarebox.evaluation.scores import as_text
-from rarebox.files import atomic_file
-from rarebox.methods import stages_of
-from rarebox.model.assembly import build_detector, working_size
+from rarebox.files.atomic import atomic_file
+from rarebox.model.build import build_detector, working_size
 from rarebox.model.detector import Detector
-from rarebox.model.hardware import choose_device
+from rarebox.model.device import choose_device
 from rarebox.model.pretrained import describe_backbone, weights_path
-from rarebox.model.storage import as_model, save_model
+from rarebox.model.serialization import as_model, save_model
 from rarebox.progress import log
-from rarebox.settings import Settings
-from rarebox.training import cluster
+from rarebox.training.auto_config import with_room, with_sizes
 from rarebox.training.diagnostics import geometry_of
-from rarebox.training.memory import BACKGROUND, Memory, relabelled
-from rarebox.training.objective import Census
-from rarebox.training.run import Run, running
-from rarebox.training.scale import with_room, with_sizes
+from rarebox.training.engine import distributed
+from rarebox.training.engine.run_dir import Run, running
+from rarebox.training.roi.criterion import Census
+from rarebox.training.roi.replay import BACKGROUND, Memory, relabelled
 from rarebox.training.subsets import novel_classes, subset
-from rarebox.training.trainers import trainer_for
+from rarebox.training.trainer import trainer_for
 from rarebox.training.validation import detect_sharded, usual_thresholds, validated_thresholds
 
 
@@ -81,8 +81,8 @@ def train_model(
 ) -> None:
     device, novel, stages = choose_device(), novel_classes(dataset), stages_of(settings)
     parts = {stage.data: subset(dataset, stage.data, novel, settings.seed) for stage in stages}
-    with cluster.joined(device), torch.random.fork_rng(devices=[]):
-        with cluster.together():
+    with distributed.joined(device), torch.random.fork_rng(devices=[]):
+        with distributed.together():
             card, settings, detector = untrained(dataset, settings, description)
         tiles = f", in tiles of {settings.tile} pixels" if settings.tile else ""
         log.info(f"Training {settings.method} on {device.type} at an image size of {settings.image_size}{tiles}.")
@@ -95,8 +95,8 @@ def train_model(
                 if held_out is not None and (stage is stages[-1] or settings.preset == "paper"):
                     card = _validate(card, detector, held_out, stage.name, run)
             survey = trainer.survey(dataset)
-            with cluster.together():
-                if cluster.rank() == 0:
+            with distributed.together():
+                if distributed.rank() == 0:
                     census = census_of(dataset, settings, trainer.background_share)
                     with atomic_file(out / GEOMETRY_FILE) as draft:
                         draft.write_text(json.dumps(geometry_of(objective, survey.table, census, dataset.classes)))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rarebox.data.records import NOVEL_MAX_BOXES, Dataset
+from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset
 from rarebox.errors import RareboxError
 
 

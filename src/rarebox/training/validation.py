@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import torch
 
-from rarebox.data.records import Dataset
+from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.matching import FALSE_ALARM, HIT, ranked_outcomes
-from rarebox.evaluation.pairing import pair_by_class
-from rarebox.inference import Model
+from rarebox.evaluation.per_class import pair_by_class
+from rarebox.inference.predictor import Model
 from rarebox.progress import track
-from rarebox.training import cluster
+from rarebox.training.engine import distributed
 from rarebox.training.subsets import is_novel
 
 BASE_THRESHOLD = 0.35
@@ -23,13 +23,13 @@ FEWEST_TO_CHOOSE_BY = 30  # boxes
 
 def detect_sharded(model: Model, dataset: Dataset) -> list[Detections]:
     """Return every image's detections in every process. Each image is looked at by one."""
-    numbers, index = cluster.shard(range(len(dataset.samples))), {name: n for n, name in enumerate(model.classes)}
+    numbers, index = distributed.shard(range(len(dataset.samples))), {name: n for n, name in enumerate(model.classes)}
     stream = model.stream((dataset.samples[number].path for number in numbers), min_score=0.0)
     own = [
         np.column_stack([np.full(len(found), number), found.boxes, found.scores, [index[n] for n in found.labels]])
         for found, number in zip(track(stream, "Validating", len(numbers)), numbers, strict=True)
     ]
-    rows = cluster.gather(torch.from_numpy(np.concatenate([np.zeros((0, 7)), *own]))).numpy()
+    rows = distributed.gather(torch.from_numpy(np.concatenate([np.zeros((0, 7)), *own]))).numpy()
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
     return [
         Detections(part[:, 1:5], part[:, 5], tuple(model.classes[int(n)] for n in part[:, 6]), tuple(model.classes))

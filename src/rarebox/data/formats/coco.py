@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rarebox.data.documents import as_flag, as_name, as_number, as_records, as_size, brief
+from rarebox.data.dataset import Problem, Sample
+from rarebox.data.formats.raw import Boxes, Entry, Reading
 from rarebox.data.formats.shapes import extent
-from rarebox.data.readings import Boxes, Entry, Reading
-from rarebox.data.records import Problem, Sample
 from rarebox.errors import RareboxError
+from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief
 
 Row = tuple[Any, ...]
 IMAGE, CATEGORY, AREA, CROWD, DIFFICULT, DEGREES, BBOX = range(7)

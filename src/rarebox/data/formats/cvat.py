@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
-from rarebox.data.documents import as_flag, as_name, as_number, as_size, decimal, xml_text
+from rarebox.data.dataset import Sample
+from rarebox.data.formats.raw import Draft, Reading
 from rarebox.data.formats.shapes import Shape, add_shapes, extent, turned_box, turned_ellipse
-from rarebox.data.readings import Draft, Reading
-from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
+from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
 
 CORNERS = ("xtl", "ytl", "xbr", "ybr")
 OPEN_SHAPES = ("polyline", "points", "skeleton", "cuboid")

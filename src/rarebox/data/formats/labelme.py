@@ -5,11 +5,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rarebox.data.documents import as_flag, as_name, as_number, as_records, as_size, brief
+from rarebox.data.dataset import Sample
+from rarebox.data.formats.raw import Draft
 from rarebox.data.formats.shapes import Shape, add_shapes, around, extent
-from rarebox.data.readings import Draft
-from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
+from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief
 
 OPEN_SHAPES = ("point", "points", "line", "linestrip")
 NOT_CLASSES = ("__ignore__", "_background_")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rarebox.data.readings import Draft
+from rarebox.data.formats.raw import Draft
 
 Xyxy = tuple[float, float, float, float]
 

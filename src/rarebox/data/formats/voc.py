@@ -3,11 +3,11 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
-from rarebox.data.documents import as_flag, as_name, as_number, as_size, decimal, xml_text
+from rarebox.data.dataset import Sample
+from rarebox.data.formats.raw import Draft
 from rarebox.data.formats.shapes import Xyxy, extent, turned_rectangle
-from rarebox.data.readings import Draft
-from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
+from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 

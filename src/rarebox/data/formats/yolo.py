@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from rarebox.data.documents import brief, read_lines
+from rarebox.data.dataset import Sample
+from rarebox.data.formats.raw import Draft
 from rarebox.data.formats.shapes import around, extent
 from rarebox.data.formats.yolo_config import YoloConfig
-from rarebox.data.readings import Draft
-from rarebox.data.records import Sample
 from rarebox.errors import RareboxError
+from rarebox.files.parsing import brief, read_lines
 
 FORM = "Expected `class x_centre y_centre width height` or `class x y x y x y ...`, in fractions of the image"
 # A box may hang over the edge, but not by a whole image.

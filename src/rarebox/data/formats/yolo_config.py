@@ -8,11 +8,11 @@ from typing import Any
 
 import yaml
 
-from rarebox.data.documents import as_name, as_number, brief, read_bytes, read_lines, read_yaml
-from rarebox.data.limits import MAX_TEXT_BYTES
-from rarebox.data.parts import PART_WORDS, part_of_folder
-from rarebox.data.tree import listing
+from rarebox.data.splits import PART_WORDS, part_of_folder
+from rarebox.data.walk import listing
 from rarebox.errors import RareboxError
+from rarebox.files.limits import MAX_TEXT_BYTES
+from rarebox.files.parsing import as_name, as_number, brief, read_bytes, read_lines, read_yaml
 
 NAME_LISTS = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "names.txt")
 

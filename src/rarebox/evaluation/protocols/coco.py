@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Sample
+from rarebox.data.dataset import Sample
+from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
-from rarebox.evaluation.protocols.tasks import (
+from rarebox.evaluation.protocols.common import (
     Plan,
     Task,
     base_samples,

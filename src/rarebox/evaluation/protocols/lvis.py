@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Sample
+from rarebox.data.dataset import Sample
+from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.protocols import coco
-from rarebox.evaluation.protocols.tasks import Plan, Task, first_present, require_files
+from rarebox.evaluation.protocols.common import Plan, Task, first_present, require_files
 
 VERSIONS = ("v1", "v0.5")
 # DiGeo published no schedule for LVIS. These are TFA's values, with COCO's warm-up and image sizes.

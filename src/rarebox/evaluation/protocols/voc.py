@@ -9,11 +9,10 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from rarebox.data.documents import read_lines
-from rarebox.data.loading import load_dataset
-from rarebox.data.records import Dataset, Sample
+from rarebox.data.dataset import Dataset, Sample
+from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
-from rarebox.evaluation.protocols.tasks import (
+from rarebox.evaluation.protocols.common import (
     Plan,
     Task,
     base_samples,
@@ -23,6 +22,7 @@ from rarebox.evaluation.protocols.tasks import (
     seed_folder,
     with_images,
 )
+from rarebox.files.parsing import read_lines
 from rarebox.progress import log
 
 NOVEL = {

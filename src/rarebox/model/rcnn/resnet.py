@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from rarebox.errors import RareboxError
 from rarebox.model.rcnn.winograd import conv3x3
-from rarebox.model.vit import Normalise
+from rarebox.model.vit.backbone import Normalise
 
 STRIDES = (4, 8, 16, 32)
 LONGEST_FILTER = 4.0

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import nms
 
-from rarebox.model.boxes import area, moved, pairwise_iou, take
-from rarebox.model.hardware import mixed_precision
-from rarebox.model.rcnn.pyramid import CHANNELS, STRIDES, Decoupler, Pyramid, on_device
+from rarebox.model.box_ops import area, moved, pairwise_iou, take
+from rarebox.model.device import mixed_precision
+from rarebox.model.nms import survivors
+from rarebox.model.rcnn.fpn import CHANNELS, STRIDES, Decoupler, Pyramid, on_device
 from rarebox.model.rcnn.winograd import Conv3x3
-from rarebox.model.suppression import survivors
 
 ANCHOR_SIDE = 8  # in strides: 32 pixels on P2 and 512 on P6
 RATIOS = (0.5, 1.0, 2.0)  # of height to width

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from rarebox.data.records import Dataset
+from rarebox.data.dataset import Dataset
 from rarebox.errors import RareboxError
-from rarebox.evaluation.intervals import Intervals
-from rarebox.evaluation.mistakes import best_f1_score, match_all, worst_false_alarms, worst_misses
-from rarebox.evaluation.pairing import pair_by_class
+from rarebox.evaluation.bootstrap import Intervals
+from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_alarms, worst_misses
+from rarebox.evaluation.evaluator import Trial
+from rarebox.evaluation.per_class import pair_by_class
 from rarebox.evaluation.scores import as_text
-from rarebox.evaluation.trial import Trial
-from rarebox.files import atomic_file
+from rarebox.files.atomic import atomic_file
 from rarebox.output.report import pictures, tables
 
 SIGNATURE = '<!doctype html>\n<html lang="en" data-rarebox-report>\n'

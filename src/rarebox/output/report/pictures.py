@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from rarebox.data.images import open_image
-from rarebox.evaluation.mistakes import Match
+from rarebox.drawing import Mark, draw_marks
+from rarebox.evaluation.error_analysis import Match
 from rarebox.output import figures
-from rarebox.output.drawing import Mark, draw_marks
 
 GALLERY_SIZE = 12
 CROP_SIDE = 360

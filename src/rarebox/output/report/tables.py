@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rarebox.evaluation.intervals import Intervals
+from rarebox.evaluation.bootstrap import Intervals
+from rarebox.evaluation.error_analysis import Match
 from rarebox.evaluation.matching import recall_levels
-from rarebox.evaluation.mistakes import Match
 from rarebox.evaluation.scores import THRESHOLDS_OF, Scores
 
 MOST_CLASSES_PLOTTED = 40

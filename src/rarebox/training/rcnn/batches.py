@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rarebox.data.records import Sample
+from rarebox.data.dataset import Sample
 from rarebox.data.sampling import endless_indices
-from rarebox.framing import WorkingSize
+from rarebox.data.transforms import WorkingSize
 from rarebox.prefetch import batched, prefetched
-from rarebox.training import cluster
-from rarebox.training.loop import seed_of
-from rarebox.training.rcnn.closeups import Closeups, closeups_of
-from rarebox.training.views import Labeller, Marks, Piece, View
+from rarebox.training.augment.views import Labeller, Marks, Piece, View
+from rarebox.training.engine import distributed
+from rarebox.training.engine.loop import seed_of
+from rarebox.training.rcnn.mpsr import Closeups, closeups_of
 
 FULL_SIZE = 1333
 SHORT_SIDE_STEP = 32  # at the full size
@@ -93,7 +93,7 @@ class Batches:
                 Piece(s, (0, 0, *s.size_wh), luck.choice(self.sizes).of(s.size_wh), mirrored=luck.random() < 0.5)
                 for s in samples
             ]
-            yield sorted(cluster.shard(pieces), key=lambda piece: min(piece.size_wh))
+            yield sorted(distributed.shard(pieces), key=lambda piece: min(piece.size_wh))
 
     def _part(self, job: tuple[list[Piece], float, int]) -> Part:
         pieces, weight, seed = job
@@ -106,14 +106,14 @@ class Batches:
 
     def from_step(self, first: int) -> Iterator[list[Part]]:
         """Yield this process's parts of each step. Other threads decode those of the next steps meanwhile."""
-        own = len(cluster.shard(range(self.batch_size)))
+        own = len(distributed.shard(range(self.batch_size)))
         count = -(-own // self.part_size)
 
         def jobs() -> Iterator[tuple[list[Piece], float, int]]:
             for step, pieces in enumerate(self.pieces(first), first):
                 for number in range(count):
                     some = pieces[own * number // count : own * (number + 1) // count]
-                    weight = len(some) * count * cluster.size() / self.batch_size
-                    yield some, weight, seed_of(self.seed, step, cluster.rank(), number)
+                    weight = len(some) * count * distributed.size() / self.batch_size
+                    yield some, weight, seed_of(self.seed, step, distributed.rank(), number)
 
         return batched(prefetched(self._part, jobs()), count)

@@ -5,22 +5,22 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import nn
 
-from rarebox.data.records import Dataset
+from rarebox.config.methods import Stage, repeat_threshold_of
+from rarebox.config.settings import Settings
+from rarebox.data.dataset import Dataset
 from rarebox.data.sampling import repeat_factors
-from rarebox.methods import Stage, repeat_threshold_of
-from rarebox.model.assembly import working_size
+from rarebox.model.build import working_size
 from rarebox.model.detector import Detector
-from rarebox.settings import Settings
-from rarebox.training import cluster
-from rarebox.training.loop import Schedule, fit, seed_of
-from rarebox.training.objective import Census, HeadObjective
+from rarebox.training.augment.views import Labeller
+from rarebox.training.engine import distributed
+from rarebox.training.engine.loop import Schedule, fit, seed_of
+from rarebox.training.engine.run_dir import Run
 from rarebox.training.rcnn.batches import Batches, training_sizes
-from rarebox.training.rcnn.closeups import closeup_sides
-from rarebox.training.rcnn.losses import DetectorObjective
-from rarebox.training.rcnn.survey import survey_of
-from rarebox.training.regions import Survey
-from rarebox.training.run import Run
-from rarebox.training.views import Labeller
+from rarebox.training.rcnn.criterion import DetectorObjective
+from rarebox.training.rcnn.mpsr import closeup_sides
+from rarebox.training.rcnn.summarise import survey_of
+from rarebox.training.roi.criterion import Census, HeadObjective
+from rarebox.training.roi.table import Survey
 
 MOMENTUM, DECAY = 0.9, 1e-4
 HOST_BYTES = 4e9  # for the activations of a part, where the device has no memory of its own
@@ -72,7 +72,7 @@ class PaperTrainer:
             dataset.samples,
             repeat_factors(labels, repeat_threshold_of(settings, stage, labels)),
             sizes,
-            max(settings.batch_size, cluster.size()),
+            max(settings.batch_size, distributed.size()),
             part_size(self.detector, pixels),
             sides,
             self.labeller,
@@ -86,5 +86,8 @@ class PaperTrainer:
         return objective.of_head
 
     def survey(self, dataset: Dataset) -> Survey:
-        size, seed = working_size(self.settings, self.detector), seed_of(self.settings.seed, "regions", cluster.rank())
+        size, seed = (
+            working_size(self.settings, self.detector),
+            seed_of(self.settings.seed, "regions", distributed.rank()),
+        )
         return survey_of(self.detector, dataset, self.labeller, size, seed)

@@ -1,0 +1,1 @@
+"""What describes a run and a model: settings, presets, methods and `model.json`. Nothing here imports torch."""

@@ -1,0 +1,73 @@
+"""Telling the user what reading found."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset, Problem
+from rarebox.errors import RareboxError
+from rarebox.progress import log
+
+KINDS = {
+    "ambiguous-image": "labels that fit several images",
+    "bad-image": "images that cannot be read",
+    "clipped": "boxes clipped to the image",
+    "copied-image": "images that are copies of others",
+    "duplicate": "duplicate boxes dropped",
+    "embedded-image": "images taken from inside their label files",
+    "exif-assumed": "EXIF-rotated images whose boxes are taken to be upright",
+    "exif-turned": "images whose boxes were turned upright",
+    "formats-disagree": "images whose labels differ between formats",
+    "found-by-name": "images found by name alone",
+    "merged-class": "class spellings merged",
+    "merged-image": "images labelled twice and merged",
+    "missing-image": "labels with no image",
+    "not-a-box": "points and lines left out",
+    "outside": "boxes outside their image dropped",
+    "reordered": "boxes with reversed corners reordered",
+    "shared-image": "images in both training and held-out data",
+    "similar-classes": "files with class names that differ only in case",
+    "size-from-image": "images with no declared size",
+    "suspect": "files whose boxes seem to be in another form",
+    "two-images": "label files that name one image and are named after another",
+    "unknown-file": "files in no known format",
+    "unlabelled-image": "images with no labels left out",
+    "unlisted": "folders with label files in no list",
+    "wrong-size": "images that are not their declared size",
+    "zero-area": "boxes with no area dropped",
+}
+# These may mean that the data is not what the user thinks it is.
+WORRYING = ("missing-image", "shared-image", "suspect", "two-images", "unknown-file", "unlisted", "wrong-size")
+
+
+def describe(problem: Problem) -> str:
+    return f"{problem.file}: {problem.message}"
+
+
+def raise_if_fatal(problems: Sequence[Problem]) -> None:
+    if fatal := [problem for problem in problems if problem.fatal]:
+        more = f" There are {len(fatal) - 1:,} more such faults, which `rarebox check` lists." if fatal[1:] else ""
+        raise RareboxError(describe(fatal[0]) + more)
+
+
+def log_problems(dataset: Dataset) -> None:
+    """Log a count and an example of each kind of problem, and warn of each rare class that lost a box."""
+    examples = {problem.kind: problem for problem in reversed(dataset.problems)}
+    for kind, count in Counter(problem.kind for problem in dataset.problems).items():
+        tell = log.warning if kind in WORRYING else log.info
+        tell(f"{KINDS.get(kind, kind)}: {count:,} ({'first ' * (count > 1)}{describe(examples[kind])})")
+    for warning in rare_losses(dataset):
+        log.warning(warning)
+
+
+def rare_losses(dataset: Dataset) -> list[str]:
+    """Return a sentence for each class that lost a box and has few left."""
+    losses: dict[str, list[Problem]] = {}
+    for problem in dataset.problems:
+        for name in problem.lost:
+            losses.setdefault(name, []).append(problem)
+    counts = dataset.box_counts() if losses else {}
+    return [
+        f"the rare class {name!r} LOST {len(causes)} of its {len(causes) + left} boxes. {describe(causes[0])}"
+        for name, causes in losses.items()
+        if (left := counts.get(name, 0)) <= NOVEL_MAX_BOXES
+    ]

@@ -1,0 +1,36 @@
+"""The data that `train` and `add` learn from, checked and announced before any time is spent."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset
+from rarebox.data.loading.load import load_dataset
+from rarebox.data.loading.problems import log_problems
+from rarebox.files.atomic import StrPath, flattened
+from rarebox.progress import log
+
+CLASSES_LISTED = 60
+
+
+def load_training_data(
+    data: Sequence[StrPath | Sequence[StrPath]], images: StrPath | None, known_classes: Sequence[str] = ()
+) -> Dataset:
+    """Return the merged sources. A class with only crowd or difficult boxes has nothing to teach."""
+    dataset = load_dataset(flattened(data), images=images, known_classes=known_classes)
+    log_problems(dataset)
+    counts = dataset.box_counts()
+    if unusable := [name for name in dataset.classes if not counts[name]]:
+        log.warning(f"These classes have only crowd or difficult boxes, and are left out: {', '.join(unusable)}.")
+    return replace(dataset, classes=tuple(name for name in dataset.classes if counts[name]))
+
+
+def log_classes(counts: Mapping[str, int], images: int) -> None:
+    log.info(f"{images:,} images, {sum(counts.values()):,} boxes, {len(counts):,} classes:")
+    by_size = sorted(counts, key=lambda name: -counts[name])
+    hidden = set(by_size[CLASSES_LISTED // 2 : -CLASSES_LISTED // 2])
+    width = max(len(name) for name in by_size if name not in hidden)
+    for name in by_size:
+        if name not in hidden:
+            log.info(f"  {name:<{width}}  {counts[name]:>7,}  {'novel' if counts[name] <= NOVEL_MAX_BOXES else 'base'}")
+    if hidden:
+        log.info(f"  and {len(hidden):,} between those, which `rarebox check` lists")

@@ -1,0 +1,67 @@
+"""What a dataset holds, class by class."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from itertools import chain, combinations
+from typing import Any
+
+import numpy as np
+
+from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset, Problem
+from rarebox.data.few_shot import identity
+
+
+@dataclass(frozen=True)
+class ClassSummary:
+    boxes: int
+    images: int
+    ignored: int  # of its boxes, those marked crowd or difficult, from which training does not learn
+    novel: bool
+    smallest: float  # this and the next two: the square root of a box's area, in pixels
+    median: float
+    largest: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What training would see. `summary["classes"]` and the like give the JSON form."""
+
+    images: int
+    classes: dict[str, ClassSummary]
+    problems: list[Problem]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"problems": [asdict(p) | {"lost": list(p.lost)} for p in self.problems]}
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+
+def summarise_classes(dataset: Dataset) -> dict[str, ClassSummary]:
+    samples = dataset.samples
+    if not dataset.classes:
+        return {}
+    index_of = {name: index for index, name in enumerate(dataset.classes)}
+    labels = np.fromiter(map(index_of.__getitem__, chain.from_iterable(s.labels for s in samples)), np.intp)
+    owners = np.repeat(np.arange(len(samples)), [len(s.labels) for s in samples])
+    boxes = np.concatenate([s.boxes for s in samples])
+    sides = np.sqrt(np.prod(boxes[:, 2:] - boxes[:, :2], axis=1))
+    ignored = np.concatenate([s.ignored for s in samples])
+    groups = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+    summaries = {}
+    for name, rows in zip(dataset.classes, groups, strict=True):
+        unused, images = int(ignored[rows].sum()), len(np.unique(owners[rows]))
+        sizes = np.percentile(sides[rows], [0, 50, 100]).round(1).tolist()
+        summaries[name] = ClassSummary(len(rows), images, unused, len(rows) - unused <= NOVEL_MAX_BOXES, *sizes)
+    return summaries
+
+
+def shared_images(parts: Mapping[str, Dataset]) -> list[Problem]:
+    """Return a problem for each image whose bytes are in two parts."""
+    paths = {part: {identity(s): s.path for s in dataset.samples} for part, dataset in parts.items()}
+    return [
+        Problem("shared-image", str(path), f"is in the {second} part, and in the {first} part as {paths[first][key]}.")
+        for first, second in combinations(paths, 2)
+        for key, path in paths[second].items()
+        if key in paths[first]
+    ]

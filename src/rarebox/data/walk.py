@@ -1,0 +1,107 @@
+"""What folders hold. Paths are strings here, because a Path for each of a million files costs seconds."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from rarebox.data.images import IMAGE_SUFFIXES
+from rarebox.errors import RareboxError
+from rarebox.files.limits import MAX_FILES
+
+IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
+LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "anns", "ann", "xmls", "xml")
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
+def fold(text: str) -> str:
+    """Return a form of a name that is the same on Windows, macOS and Linux."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """Return a file's stem and its suffix in lower case."""
+    stem, dot, suffix = path.rpartition("/")[2].rpartition(".")
+    return (stem, dot + suffix.lower()) if dot else (suffix, "")
+
+
+def is_image(path: str) -> bool:
+    return split_name(path)[1] in IMAGE_SUFFIXES
+
+
+def index_images(paths: list[str]) -> dict[str, list[str]]:
+    """Return the images among `paths` by folded name, and by folded stem."""
+    index: dict[str, list[str]] = {}
+    for path in paths:
+        stem, suffix = split_name(path)
+        if suffix in IMAGE_SUFFIXES:
+            for key in (fold(stem), fold(stem + suffix)):
+                index.setdefault(key, []).append(path)
+    return index
+
+
+@dataclass
+class Listing:
+    folder: str
+    files: set[str]
+    folders: list[str]
+
+    @cached_property
+    def _index(self) -> dict[str, list[str]]:
+        return index_images(sorted(self.files))
+
+    def matches(self, name: str) -> list[str]:
+        """Return the file of this name, or else the images that have it as their stem or in other letter case."""
+        if name in self.files and split_name(name)[1] not in (".xml", ".json", ".txt"):
+            return [name]
+        loose = self._index.get(fold(name), []) if self._index else []
+        return [match for match in loose if split_name(match)[0] == name] or loose
+
+
+def _scan(folder: str) -> Listing:
+    found = Listing(folder, set(), [])
+    with os.scandir(folder) as children:
+        for child in children:
+            if child.is_dir():
+                found.folders.append(child.name)
+            elif child.is_file() or child.is_symlink():
+                found.files.add(child.name)
+    found.folders.sort()
+    return found
+
+
+def listing(folder: str) -> Listing:
+    """Return what one folder holds, which is nothing if it cannot be read."""
+    try:
+        found = _scan(folder)
+    except (OSError, ValueError):
+        return Listing(folder, set(), [])
+    found.files = {name for name in found.files if not name.startswith("._")}
+    return found
+
+
+def walk(root: Path, *, strict: bool = True) -> Iterator[str]:
+    """Yield the files under a folder in a fixed order, less hidden ones and the pictures that `predict` draws."""
+    pending: list[tuple[str, tuple[Path, ...]]] = [(root.as_posix(), ())]
+    count = 0
+    while pending:
+        folder, above = pending.pop()
+        real = Path(folder).resolve()
+        if any(earlier.is_relative_to(real) for earlier in above):  # a link that leads back up
+            continue
+        try:
+            found = _scan(folder)
+        except OSError as error:
+            if strict:
+                raise RareboxError(f"{folder}: cannot be read: {error.strerror}.") from error
+            continue
+        count += len(found.files)
+        if count > MAX_FILES:
+            raise RareboxError(f"{root}: holds more than the limit of {MAX_FILES:,} files. Name a smaller folder.")
+        prefix = folder.rstrip("/")
+        yield from (f"{prefix}/{name}" for name in sorted(found.files) if not name.startswith("."))
+        skipped = (*_CLUTTER, "drawn") if "detections.json" in found.files else _CLUTTER
+        inner = [name for name in found.folders if not name.startswith(".") and name not in skipped]
+        pending += [(f"{prefix}/{name}", (*above, real)) for name in reversed(inner)]

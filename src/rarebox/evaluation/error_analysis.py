@@ -1,0 +1,99 @@
+"""What became of each true box and each detection, at the scores from which a class is reported."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rarebox.data.dataset import Dataset, Sample
+from rarebox.detections import Detection, Detections
+from rarebox.evaluation.matching import HIT, IGNORED, claim_in_turn, overlaps, ranked_outcomes
+from rarebox.evaluation.per_class import ClassBoxes, Metric, counted, ignored_truth
+
+MATCHING_IOU = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """A true box and the detection on it. A miss has no detection, and a false alarm no truth."""
+
+    sample: Sample
+    truth: int | None  # the row in the sample
+    detection: Detection | None
+
+    @property
+    def labels(self) -> tuple[str | None, str | None]:
+        """The true class and the one found."""
+        return (
+            None if self.truth is None else self.sample.labels[self.truth],
+            None if self.detection is None else self.detection.label,
+        )
+
+
+def _match_image(sample: Sample, found: Detections, metric: Metric) -> Iterator[Match]:
+    ignored = ignored_truth(sample, metric)
+    ious = overlaps(found.boxes, sample.boxes, sample.crowd)
+    same_class = np.array(found.labels, dtype=object)[:, None] == np.array(sample.labels, dtype=object)
+    taken = claim_in_turn(ious * (same_class & ~ignored), MATCHING_IOU)
+    excused = ((ious >= MATCHING_IOU) & same_class & ignored).any(axis=1)
+    excused |= np.array([metric == "lvis" and label in sample.not_exhaustive for label in found.labels], dtype=bool)
+    # Only what is left over counts as a confusion, so that a wrong box cannot rob a right one of its truth.
+    left = ~ignored & ~np.isin(np.arange(len(ignored)), taken)
+    taken = np.maximum(taken, claim_in_turn(ious * np.outer((taken < 0) & ~excused, left), MATCHING_IOU))
+    for detection, row, is_excused in zip(found, taken.tolist(), excused, strict=True):
+        if row >= 0 or not is_excused:
+            yield Match(sample, row if row >= 0 else None, detection)
+    yield from (Match(sample, row, None) for row in np.setdiff1d(np.flatnonzero(left), taken).tolist())
+
+
+def match_all(
+    dataset: Dataset, detections: Sequence[Detections], metric: Metric, min_score: float | Mapping[str, float]
+) -> list[Match]:
+    return [
+        match
+        for sample, found in zip(dataset.samples, detections, strict=True)
+        for match in _match_image(sample, counted(sample, found, metric).filter(min_score=min_score), metric)
+    ]
+
+
+def best_f1_score(classes: Iterable[ClassBoxes], metric: Metric) -> float:
+    """Return the one score that best balances misses against false alarms, for detections that bring no thresholds."""
+    ranked: list[tuple[float, bool]] = []
+    count = 0
+    for boxes in classes:
+        outcomes = ranked_outcomes(boxes, np.array([MATCHING_IOU]), metric)[0][0]
+        judged = outcomes != IGNORED
+        ranked += zip(np.sort(boxes.scores)[::-1][judged].tolist(), (outcomes[judged] == HIT).tolist(), strict=True)
+        count += boxes.count
+    if not ranked:
+        return 0.0
+    scores, hits = np.array(sorted(ranked, key=lambda pair: (-pair[0], pair[1]))).T
+    return float(scores[(hits.cumsum() / (np.arange(1, len(hits) + 1) + count)).argmax()])
+
+
+def _varied(matches: list[Match], side: int) -> list[Match]:
+    """Reorder a ranking so that the classes take turns. Otherwise the commonest class would fill a gallery."""
+    seen: Counter[str | None] = Counter()
+    turns = []
+    for match in matches:
+        seen[match.labels[side]] += 1
+        turns.append(seen[match.labels[side]])
+    return [matches[row] for row in np.argsort(turns, kind="stable")]
+
+
+def worst_misses(matches: Iterable[Match]) -> list[Match]:
+    """Rank the true boxes that were not found under their own name: the larger in its image, the worse."""
+
+    def share_of_image(match: Match) -> float:
+        x0, y0, x1, y1 = match.sample.boxes[match.truth].ravel()
+        return float((x1 - x0) * (y1 - y0) / np.prod(match.sample.size_wh))
+
+    missed = [match for match in matches if match.truth is not None and len(set(match.labels)) > 1]
+    return _varied(sorted(missed, key=share_of_image, reverse=True), side=0)
+
+
+def worst_false_alarms(matches: Iterable[Match]) -> list[Match]:
+    """Rank the detections that found nothing of their class: the surer, the worse."""
+    scored = [(m.detection.score, m) for m in matches if m.detection is not None and len(set(m.labels)) > 1]
+    return _varied([match for _, match in sorted(scored, key=lambda pair: -pair[0])], side=1)

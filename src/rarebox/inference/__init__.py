@@ -1,0 +1,1 @@
+"""From images to detections, through torch or onnxruntime, whole or in tiles."""

@@ -1,0 +1,50 @@
+"""An exported file, run by onnxruntime. Nothing here needs torch."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from rarebox.config.model_card import Card, parse_card
+from rarebox.errors import RareboxError
+from rarebox.inference.predictor import Model
+
+CARD_KEY = "rarebox"
+MIN_SCORE = "net_min_score"
+ONLY_FATAL = 4
+
+
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = ONLY_FATAL  # errors come as exceptions too
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as torch does
+        options.intra_op_num_threads = int(threads)
+    return options
+
+
+def open_session(path: Path, options: onnxruntime.SessionOptions) -> tuple[Card, onnxruntime.InferenceSession]:
+    try:
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        content = json.loads(session.get_modelmeta().custom_metadata_map.get(CARD_KEY, "null"))
+    except Exception as error:  # onnxruntime's errors share no other base
+        cause = str(error).strip().splitlines()[0].rpartition(":")[2].strip(" .")
+        raise RareboxError(f"{path}: cannot be read as an ONNX model: {cause}. Export it again.") from error
+    if content is None:
+        raise RareboxError(f"{path}: is an ONNX model, but not one that `rarebox export` wrote.")
+    return parse_card(content, path), session
+
+
+def session_model(card: Card, session: onnxruntime.InferenceSession) -> Model:
+    def network(pixels: NDArray[np.uint8]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        by_image = [session.run(["all_boxes", "all_scores", "all_classes"], {"image": image}) for image in pixels]
+        boxes, scores, classes = map(np.stack, zip(*by_image, strict=True))
+        return boxes, scores, classes
+
+    return Model(card, network)
+
+
+def load_onnx(path: Path) -> Model:
+    return session_model(*open_session(path, session_options()))

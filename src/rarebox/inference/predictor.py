@@ -1,0 +1,140 @@
+"""A model ready for use: images in, detections out. The network behind it runs in torch or in onnxruntime.
+
+B: images of one size. M: detections an image, a fixed number.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from rarebox.config.model_card import Card
+from rarebox.config.settings import SMALLEST_TILE
+from rarebox.data.images import open_image
+from rarebox.data.transforms import Window, resized, window_size, windows
+from rarebox.detections import Detections
+from rarebox.errors import RareboxError
+from rarebox.files.atomic import StrPath
+from rarebox.inference.tiling import merge_windows
+from rarebox.prefetch import batched, prefetched
+
+Picture = StrPath | Image.Image | np.ndarray
+Outcome = tuple[Detections, Image.Image] | RareboxError
+# (B, H, W, 3) pixels to (B, M, 4) boxes on them, (B, M) scores and (B, M) class numbers. A score of 0 is no box.
+Network = Callable[[NDArray[np.uint8]], tuple[np.ndarray, np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Opened:
+    shown: Path | Image.Image  # what `Detections.draw` will use
+    image: Image.Image
+    windows: list[Window]
+
+
+def require_options(min_score: float | None, tile: int | None) -> None:
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise RareboxError(f"--min-score is {min_score}, but scores lie between 0 and 1.")
+    if tile and tile < SMALLEST_TILE:
+        raise RareboxError(
+            f"--tile is {tile}, but a tile has at least {SMALLEST_TILE} pixels a side. 0 means no tiles."
+        )
+
+
+def _held(picture: Picture) -> Path | Image.Image | RareboxError:
+    """Copy a picture in memory before the next is asked for: a camera or an animation may hand out one buffer."""
+    if isinstance(picture, str | PathLike):
+        return Path(picture)
+    if not isinstance(picture, Image.Image | np.ndarray):
+        return RareboxError(f"{type(picture).__name__} is no kind of image. Give paths, Pillow images or RGB arrays.")
+    try:
+        return open_image(picture)
+    except RareboxError as error:
+        return error
+
+
+def _each(images: Picture | Iterable[Picture]) -> Iterable[Picture]:
+    if isinstance(images, np.ndarray):
+        return images if images.ndim == 4 else [images]
+    return [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else images
+
+
+class Model:
+    """A trained detector, as `rarebox.load` returns it."""
+
+    def __init__(self, card: Card, network: Network, batch_size: int = 1) -> None:
+        self.card, self.network, self.batch_size = card, network, batch_size
+
+    @property
+    def classes(self) -> list[str]:
+        return self.card.classes
+
+    def __repr__(self) -> str:
+        base = len(self.classes) - len(self.card.novel)
+        return f"Model({self.card.settings['preset']}: {base} base and {len(self.card.novel)} novel classes)"
+
+    def detect(
+        self, images: Picture | Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
+    ) -> list[Detections]:
+        """Return a list with one result an image. Images are paths, Pillow images or RGB arrays.
+
+        `min_score` replaces the model's own thresholds. `tile` looks at large images in squares of that many pixels,
+        and 0 makes a model that was trained in tiles look at them whole.
+        """
+        return list(self.stream(images, min_score=min_score, tile=tile))
+
+    def stream(
+        self, images: Picture | Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
+    ) -> Iterator[Detections]:
+        """As `detect`, one image at a time and in constant memory."""
+        for outcome in self.attempt(_each(images), min_score=min_score, tile=tile):
+            if isinstance(outcome, RareboxError):
+                raise outcome
+            yield outcome[0]
+
+    def attempt(
+        self, images: Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
+    ) -> Iterator[Outcome]:
+        """As `stream`, with the decoded images. One that cannot be read yields its error, and the rest go on."""
+        require_options(min_score, tile)
+        tile = self.card.settings["tile"] if tile is None else tile
+        thresholds = self.card.thresholds if min_score is None else min_score
+
+        def prepare(held: Path | Image.Image | RareboxError) -> tuple[_Opened, NDArray[np.uint8]] | RareboxError:
+            if isinstance(held, RareboxError):
+                return held
+            try:
+                image = open_image(held) if isinstance(held, Path) else held
+            except RareboxError as error:
+                return error
+            opened = _Opened(held, image, windows(image.size, tile or None))
+            return opened, self._pixels(opened, opened.windows[0])
+
+        for batch in batched(prefetched(prepare, map(_held, images)), self.batch_size):
+            wholes = self._run(item[1] for item in batch if not isinstance(item, RareboxError))
+            for item in batch:
+                if isinstance(item, RareboxError):
+                    yield item
+                else:
+                    found = self._complete(item[0], next(wholes))
+                    yield found.filter(min_score=thresholds), item[0].image
+
+    def _pixels(self, opened: _Opened, window: Window) -> NDArray[np.uint8]:
+        return resized(opened.image, window, self.card.working_size.of(window_size(window)))
+
+    def _run(self, views: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.float64]]:
+        """Yield each view's rows of box, score and class number, with the box in shares of the view."""
+        for (height, width, _), alike in groupby(views, key=np.shape):
+            for batch in batched(alike, self.batch_size):
+                for boxes, scores, classes in zip(*self.network(np.stack(batch)), strict=True):
+                    yield np.column_stack([boxes / np.array([width, height] * 2), scores, classes])[scores > 0]
+
+    def _complete(self, opened: _Opened, whole: NDArray[np.float64]) -> Detections:
+        by_window = [whole, *self._run(self._pixels(opened, window) for window in opened.windows[1:])]
+        rows = merge_windows(by_window, opened.windows, self.card.working_size.long_side)
+        labels = tuple(self.classes[int(number)] for number in rows[:, 5])
+        return Detections(rows[:, :4], rows[:, 4], labels, tuple(self.classes), opened.shown)

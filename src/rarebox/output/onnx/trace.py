@@ -1,0 +1,72 @@
+"""A detector as an ONNX graph that takes pixels at any working size."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from rarebox.data.transforms import WorkingSize
+from rarebox.model.detector import Detector
+
+OPSET = 18  # the first in which Resize antialiases
+
+
+def with_min_score(detector: Detector, min_score: float | Tensor) -> Detector:
+    """Return a detector with the same weights and another lowest score."""
+    other = copy.copy(detector)
+    other.selection = replace(detector.selection, min_score=min_score)  # type: ignore[arg-type]
+    return other
+
+
+class _Traced(nn.Module):
+    """The lowest score is an input, so that the check can lower it and has boxes to compare on any image."""
+
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, pixels: Tensor, min_score: Tensor) -> tuple[Tensor, ...]:
+        return tuple(with_min_score(self.detector, min_score)(pixels))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals, on which a user cannot act."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def trace(detector: Detector, size: WorkingSize) -> onnx.ModelProto:
+    """Return a graph from `pixels` (1, H, W, 3) and `min_score` to `boxes`, `scores` and `classes`."""
+    width, height = size.of((4, 3))
+    example = torch.zeros(1, height, width, 3, dtype=torch.uint8), torch.tensor(0.0)
+    sides = {
+        axis: torch.export.Dim.DYNAMIC if size.multiple == 1 else size.multiple * torch.export.Dim(name, min=2)
+        for axis, name in ((1, "rows"), (2, "columns"))
+    }
+    with _quiet():
+        program = torch.onnx.export(
+            _Traced(detector).eval(),
+            example,
+            dynamic_shapes=(sides, None),
+            input_names=["pixels", "min_score"],
+            output_names=["boxes", "scores", "classes"],
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
+        part.ClearField("metadata_props")  # stack traces, with the paths of this computer
+    return model

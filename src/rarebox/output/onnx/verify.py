@@ -1,0 +1,70 @@
+"""Whether an exported file finds what its model finds."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from PIL import Image
+
+from rarebox.config.model_card import Card
+from rarebox.data.synthetic import draw_scene
+from rarebox.data.transforms import resized
+from rarebox.detections import Detections
+from rarebox.errors import RareboxError
+from rarebox.inference.onnx_backend import MIN_SCORE, open_session, session_model, session_options
+from rarebox.inference.predictor import Model
+from rarebox.model.box_ops import pairwise_iou
+from rarebox.model.detector import Detector
+from rarebox.model.device import full_precision
+from rarebox.model.serialization import as_model
+from rarebox.output.onnx.trace import with_min_score
+
+COMPARED = 20
+SAME_IOU = 0.9
+SAME_SCORE = 0.05  # as a share of the score
+LEAST_MATCHED = 0.8  # rounding decides between near ties, and NMS then keeps other boxes
+
+
+def matched_share(one: Detections, other: Detections, least_iou: float) -> float:
+    """Return the share of one's best detections that the other has too, with the same class, score and place."""
+    one = one.best(COMPARED)
+    same = np.isclose(one.scores[:, None], other.scores, rtol=SAME_SCORE, atol=1e-6)
+    same &= np.array(one.labels, dtype=object)[:, None] == np.array(other.labels, dtype=object)
+    same &= pairwise_iou(torch.from_numpy(one.boxes), torch.from_numpy(other.boxes)).numpy() >= least_iou
+    return float(same.any(axis=1).mean()) if len(one) else 1.0
+
+
+def _trials(card: Card) -> dict[str, tuple[Image.Image, float]]:
+    """Return images by name, each with the IoU that its boxes must reach."""
+    scene = draw_scene(["disc", "star", "square", "gear"], 256, random.Random(0))[0]
+    grain = np.random.default_rng(0).integers(0, 256, (256, 256, 3), dtype=np.uint8)
+    scene = Image.blend(scene, Image.fromarray(grain), 0.1)
+    wide, tall = (resized(scene, (0, 0, *scene.size), card.working_size.of(shape)) for shape in ((2, 1), (3, 5)))
+    # Every place in a blank image is like the next, so that which of them comes first means nothing.
+    blank = Image.new("RGB", (333, 250), "grey")
+    return {"wide": (Image.fromarray(wide), SAME_IOU), "tall": (Image.fromarray(tall), SAME_IOU), "blank": (blank, 0)}
+
+
+def _find(model: Model, pixels: np.ndarray) -> Detections:
+    boxes, scores, numbers = (part[0] for part in model.network(pixels[None]))
+    return Detections(boxes, scores, tuple(model.classes[number] for number in numbers))[scores > 0]
+
+
+def require_agreement(file: Path, card: Card, detector: Detector, where: Path) -> None:
+    """Compare the best boxes however weak they are, since the images hold nothing that the model knows."""
+    options, zero = session_options(), onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((), np.float32))
+    options.add_initializer(MIN_SCORE, zero)
+    exported = session_model(*open_session(file, options))
+    original = as_model(card, with_min_score(detector, 0.0), torch.device("cpu"))
+    for name, (image, least_iou) in _trials(card).items():
+        with full_precision():
+            expected = _find(original, resized(image, (0, 0, *image.size), card.working_size.of(image.size)))
+        found = _find(exported, np.array(image))
+        share = min(matched_share(expected, found, least_iou), matched_share(found, expected, least_iou))
+        if share < LEAST_MATCHED:
+            raise RareboxError(
+                f"{where}: its export finds only {share:.0%} of the same boxes on a {name} image, so nothing was "
+                "written. Upgrade torch, onnxscript and onnxruntime, and try again."
+            )

@@ -1,0 +1,1 @@
+"""Offline augmentation: the crops, flips and mosaics whose features are computed."""

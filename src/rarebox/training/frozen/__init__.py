@@ -1,0 +1,1 @@
+"""Training on the cached features of a frozen backbone."""

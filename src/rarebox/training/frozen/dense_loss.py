@@ -1,0 +1,118 @@
+"""What the dense proposer is taught. P: cells or patches of a view. G: its objects."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from rarebox.model.box_ops import generalised_iou, iou, sides
+from rarebox.model.device import mixed_precision
+from rarebox.model.vit.dense_proposer import DenseProposer, cell_centres
+from rarebox.training.augment.views import Marks
+
+LIKENESS = 0.15  # from which a patch may be an unmarked object, and is not taught as background
+MOST_SUSPECT = 0.4  # of the cells outside the boxes
+NEAR = 1.5  # half-sides from an object's centre
+POSITIVE_WEIGHT = 16.0
+TOKEN_DROPOUT = 0.1
+
+
+class Assignment(NamedTuple):
+    owner: Tensor  # (P,) the object of each place
+    inside: Tensor  # (P,) whether the place is in that object's box
+    off_centre: Tensor  # (P,) its squared distance from that box's centre, in half-sides
+    nearest: Tensor  # (P,) how many half-sides it is from the nearest box's centre
+
+    def shared_out(self, sharpness: float) -> Tensor:
+        """Return (P,) weights that fall off from each object's centre and sum to 1 on each object."""
+        weights = self.inside * (-sharpness * self.off_centre).exp()
+        return weights / (self.object_sum(weights) + 1e-6)
+
+    def object_sum(self, values: Tensor) -> Tensor:
+        return values.new_zeros(int(self.owner.max()) + 1).index_add(0, self.owner, values)[self.owner]
+
+
+def _or_none(boxes: Tensor) -> Tensor:
+    """Return the boxes, or one far off the view if there are none."""
+    return boxes if len(boxes) else boxes.new_tensor([[-999.0, -999.0, -998.0, -998.0]])
+
+
+def assign(boxes: Tensor, rows: int, columns: int, stride: float) -> Assignment:
+    """Give each place to a box that holds it: a small one, and one whose centre is near."""
+    boxes, places = _or_none(boxes), cell_centres(rows, columns, stride, boxes.device).flatten(0, 1)
+    halves = (sides(boxes) / 2).clamp(min=0.55 * stride)  # so that the smallest box still holds a place
+    across, down = (((places[:, i, None] - (boxes[:, i] + boxes[:, i + 2]) / 2) / halves[:, i]).abs() for i in (0, 1))
+    reach, off_centre = torch.maximum(across, down), across.square() + down.square()
+    owner = ((off_centre + 0.25) * halves.prod(dim=1).sqrt() + 1e6 * (reach > 1)).argmin(dim=1, keepdim=True)
+    return Assignment(owner[:, 0], reach.gather(1, owner)[:, 0] <= 1, off_centre.gather(1, owner)[:, 0], reach.amin(1))
+
+
+def object_sums(features: Tensor, boxes: Tensor, labels: Tensor, classes: int, patch: int) -> Tensor:
+    """Return (C, D + 1): by class, the sum of each object's mean of (h, w, D) features, and the number of objects."""
+    sums = torch.zeros(classes, features.shape[2] + 1, device=features.device)
+    if len(labels):
+        places = assign(boxes, features.shape[0], features.shape[1], patch)
+        with_ones = F.pad(features.flatten(0, 1).float(), (0, 1), value=1.0)
+        sums.index_add_(0, labels[places.owner], with_ones * places.shared_out(2.0)[:, None])
+    return sums
+
+
+def cell_targets(marks: Marks, likeness: Tensor, near_only: bool, patch: int) -> Tensor:
+    """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the share of IoU to predict.
+
+    `likeness` is (h, w): how much each patch looks like a class that may be unmarked here. With `near_only`,
+    nothing away from the boxes is taught as background.
+    """
+    rows, columns = 2 * likeness.shape[0], 2 * likeness.shape[1]
+    cells = assign(marks.boxes, rows, columns, patch / 2)
+    likeness = F.max_pool2d(F.interpolate(likeness[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1).flatten()
+    # A class can colour its whole image, as a texture does, and some background must remain to learn from.
+    suspect = likeness > likeness.where(~cells.inside, torch.nan).cpu().nanquantile(1 - MOST_SUSPECT).clamp(
+        min=LIKENESS
+    )
+    background = ~cells.inside & ~suspect & ~assign(marks.ignored, rows, columns, patch / 2).inside
+    if near_only:
+        background &= cells.nearest < NEAR
+    # A large object counts for more than a small one, but far less than by its area.
+    importance = (cells.object_sum(cells.inside.float()) / 16) ** 0.25
+    weights = [
+        cells.shared_out(0.7) * importance,
+        cells.shared_out(1.5) * importance + background / POSITIVE_WEIGHT,
+        cells.inside * (-0.3 * cells.off_centre).exp(),
+    ]
+    return torch.cat([_or_none(marks.boxes)[cells.owner], torch.stack(weights, 1)], dim=1).view(rows, columns, 7)
+
+
+def quality_focal_loss(logits: Tensor, qualities: Tensor) -> Tensor:
+    """Return a cross-entropy against soft targets that pays little heed to what is nearly right already."""
+    return F.binary_cross_entropy_with_logits(logits, qualities, reduction="none") * (logits.sigmoid() - qualities) ** 2
+
+
+def _padded(maps: list[Tensor]) -> Tensor:
+    rows, columns = (max(m.shape[axis] for m in maps) for axis in (0, 1))
+    return torch.stack([F.pad(m, (0, 0, 0, columns - m.shape[1], 0, rows - m.shape[0])) for m in maps]).float()
+
+
+class ProposerObjective(nn.Module):
+    """Maps views, each with its "tokens" and its "targets", to the proposer's losses."""
+
+    def __init__(self, proposer: DenseProposer) -> None:
+        super().__init__()
+        self.proposer = proposer
+
+    def forward(self, views: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        tokens, targets = (_padded([view[name] for view in views]) for name in ("tokens", "targets"))
+        present = _padded([torch.ones_like(view["tokens"][..., :1]) for view in views]).permute(0, 3, 1, 2)
+        with mixed_precision(tokens.device):
+            cells = self.proposer(tokens * F.dropout(torch.ones_like(tokens[:, :1, :1]), TOKEN_DROPOUT), present)
+        truth, (box_weights, weights, share) = targets[..., :4], targets[..., 4:].unbind(-1)
+        objects = box_weights.sum().clamp(min=1)
+        errors = (cells.boxes - truth).abs() / sides(truth).clamp(min=self.proposer.patch / 2).repeat(1, 1, 1, 2)
+        laplace = (errors * (-cells.log_errors).exp() + cells.log_errors).mean(dim=-1)
+        qualities = iou(cells.boxes.detach(), truth) * share
+        return {
+            "objectness": (quality_focal_loss(cells.logits, qualities) * weights).sum() / objects,
+            "overlap": 2 * ((1 - generalised_iou(cells.boxes, truth)) * box_weights).sum() / objects,
+            "sides": 0.2 * (laplace * box_weights).sum() / objects,
+        }

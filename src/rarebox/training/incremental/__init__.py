@@ -1,0 +1,1 @@
+"""Incremental learning: new classes and corrections without the old images."""

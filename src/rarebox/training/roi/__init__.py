@@ -1,0 +1,1 @@
+"""Training the RoI head on pooled features, for every preset."""
