@@ -19,11 +19,11 @@ from rarebox.evaluation.evaluator import detect_all
 from rarebox.model.build import build_head
 from rarebox.model.device import choose_device
 from rarebox.model.incremental_head import HIDDEN_WIDTH, small_trunk
-from rarebox.model.nms import Found
+from rarebox.model.nms import PaddedDetections
 from rarebox.model.serialization import as_model
-from rarebox.training.engine.run_dir import Run
+from rarebox.training.engine.run_dir import RunDir
 from rarebox.training.frozen.trainer import FrozenTrainer
-from rarebox.training.pipeline import census_of, untrained
+from rarebox.training.pipeline import count_classes, init_model
 from rarebox.training.subsets import novel_classes, subset
 
 VARIANTS = {
@@ -58,7 +58,7 @@ class SharedRegions(nn.Module):
         super().__init__()
         self.detector, self.cache, self.kept = trainer.detector, trainer.cache, kept
 
-    def forward(self, pixels: Tensor) -> Found:
+    def forward(self, pixels: Tensor) -> PaddedDetections:
         key, size_hw = hash(pixels.cpu().numpy().tobytes()), pixels.shape[1:3]
         if key not in self.kept:
             self.kept[key] = self.detector.regions(self.cache.of_pixels(pixels), size_hw)
@@ -67,13 +67,13 @@ class SharedRegions(nn.Module):
 
 def run_variants(task: Task, seed: int, shots: int, names: list[str], ledger: Ledger) -> None:
     dataset = load_training_data([task.base, task.shots(shots, seed)], None)
-    card, sized, blank = untrained(dataset, settings_from({"seed": seed}), {})
+    card, sized, blank = init_model(dataset, settings_from({"seed": seed}), {})
     novel, device, prepared, regions = novel_classes(dataset), choose_device(), {}, {}
     for name in names:
         settings = replace(sized, **VARIANTS[name])
         stages = stages_of(settings)
         with tempfile.TemporaryDirectory() as folder:
-            run, first = Run(Path(folder), seed), stages[0]
+            run, first = RunDir(Path(folder), seed), stages[0]
             kind = first.data, first.resample and settings.repeat_threshold != 0
             if kind not in prepared:
                 prepared[kind] = FrozenTrainer(copy.deepcopy(blank).to(device), settings, dataset.classes, novel, run)
@@ -87,7 +87,7 @@ def run_variants(task: Task, seed: int, shots: int, names: list[str], ledger: Le
             for stage in stages:
                 part = subset(dataset, stage.data, novel, seed)
                 survey = trainer.pooled[2] if stage is first else trainer.prepare(stage, part)[1]
-                trainer.train_head(stage, part, census_of(part, settings, trainer.background_share), survey)
+                trainer.train_head(stage, part, count_classes(part, settings, trainer.background_share), survey)
         own_proposer = any(stage.trains in ("everything", "second head") for stage in stages[1:])
         model = as_model(card, SharedRegions(trainer, {} if own_proposer else regions.setdefault(kind, {})))
         ledger.add(name, task, seed, task.accuracy(detect_all(model, task.test)))

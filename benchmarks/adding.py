@@ -14,7 +14,7 @@ import rarebox
 from rarebox.data.dataset import Sample
 from rarebox.data.formats import coco
 from rarebox.data.loading.load import load_dataset
-from rarebox.evaluation.matching import overlaps
+from rarebox.evaluation.matching import box_iou
 from rarebox.evaluation.metrics import evaluate
 from rarebox.model.serialization import load_detector
 
@@ -48,7 +48,7 @@ def hand_back(task: Task, model: Path, shots: Path, folder: Path, seed: int) -> 
     top = rarebox.suggest(model, task.base, shots, out=folder / "suggested")[:TOP]
     for one in top:
         sample = truth[Path(one.image).resolve()]
-        if overlaps(np.array([one.box]), sample.boxes[np.array(sample.labels) == one.label]).max(initial=0) >= 0.5:
+        if box_iou(np.array([one.box]), sample.boxes[np.array(sample.labels) == one.label]).max(initial=0) >= 0.5:
             right.setdefault(sample.path.resolve(), []).append(one)
     figures = {"precision": 100 * sum(map(len, right.values())) / TOP}
     if right:

@@ -19,12 +19,12 @@ from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.images import open_image
 from rarebox.data.loading.load import load_dataset
 from rarebox.data.sampling import default_threshold, endless_indices, repeat_factors
-from rarebox.data.transforms import WorkingSize
+from rarebox.data.transforms import ResizeSpec
 from rarebox.detections import Detections
 from rarebox.model.device import choose_device, mixed_precision
 from rarebox.model.pretrained import weights_path
 from rarebox.prefetch import batched, prefetched
-from rarebox.training.augment.views import Labeller, Piece, View
+from rarebox.training.augment.views import Crop, TargetEncoder, View
 
 DEVICE = choose_device()
 # On a CPU a frozen body buys more steps than training it is worth. A GPU has time for both.
@@ -90,15 +90,15 @@ class Detr(nn.Module):
         return boxes * boxes.new_tensor([image.shape[2], image.shape[1]] * 2), scores, pairs % chances.shape[1]
 
 
-def example(sample: Sample, size: int, labeller: Labeller, mirrored: bool) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    view = View.of(Piece(sample, (0, 0, *sample.size_wh), WorkingSize(size).of(sample.size_wh), mirrored))
+def example(sample: Sample, size: int, labeller: TargetEncoder, mirrored: bool) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    view = View.of(Crop(sample, (0, 0, *sample.size_wh), ResizeSpec(size).of(sample.size_wh), mirrored))
     marks = labeller(view).to(DEVICE)
     return torch.from_numpy(view.render()).to(DEVICE).permute(2, 0, 1) / 255, (marks.boxes, marks.labels)
 
 
 def fine_tune(peer: Rcnn | Detr, data: Dataset, size: int, seconds: float, seed: int) -> int:
     """Train until the time is up, with the shots repeated as Rarebox repeats them. Return the steps taken."""
-    labels, labeller = [sample.labels for sample in data.samples], Labeller(data.classes, ())
+    labels, labeller = [sample.labels for sample in data.samples], TargetEncoder(data.classes, ())
     order = endless_indices(repeat_factors(labels, default_threshold(labels)), seed)
     examples = prefetched(lambda index: example(data.samples[index], size, labeller, random.random() < 0.5), order)
     weights = [weight for weight in peer.train().parameters() if weight.requires_grad]
@@ -118,7 +118,7 @@ def fine_tune(peer: Rcnn | Detr, data: Dataset, size: int, seconds: float, seed:
 
 @torch.no_grad()
 def detect_all(peer: Rcnn | Detr, task: Task, classes: tuple[str, ...], size: int) -> list[Detections]:
-    found, labeller = [], Labeller(classes, ())
+    found, labeller = [], TargetEncoder(classes, ())
     for sample in task.test.samples:
         image, _ = example(sample, size, labeller, False)
         with mixed_precision(DEVICE):
@@ -130,7 +130,7 @@ def detect_all(peer: Rcnn | Detr, task: Task, classes: tuple[str, ...], size: in
 
 def yardsticks(task: Task, data: Dataset, size: int, count: int) -> dict[str, float]:
     """Time Faster R-CNN in fp32 on some images, and scale up: an epoch at our size, and prediction at its defaults."""
-    labeller, generator = Labeller(data.classes, ()), random.Random(0)
+    labeller, generator = TargetEncoder(data.classes, ()), random.Random(0)
     network = faster_rcnn(len(data.classes), True, min_size=size, max_size=size).train()
     optimiser = torch.optim.SGD([weight for weight in network.parameters() if weight.requires_grad], 1e-6, 0.9)
 

@@ -20,25 +20,25 @@ from rarebox.config.settings import settings_from
 from rarebox.model.build import build_detector
 from rarebox.model.device import choose_device, has_bf16
 from rarebox.model.rcnn.rpn import PROPOSALS
-from rarebox.training.augment.views import Marks
-from rarebox.training.rcnn.batches import Part
-from rarebox.training.rcnn.criterion import DetectorObjective
+from rarebox.training.augment.views import Targets
+from rarebox.training.rcnn.batches import MicroBatch
+from rarebox.training.rcnn.criterion import DetectorCriterion
 from rarebox.training.rcnn.trainer import DECAY, MOMENTUM, optimiser_of
-from rarebox.training.roi.criterion import Census
+from rarebox.training.roi.criterion import ClassCounts
 
 CLASSES, OBJECTS = 20, 7
 RATE = 1e-6  # the optimisers do all their work, and the random weights stay finite
 FACTS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
-def random_batch(images: int, width: int, height: int) -> Part:
+def random_batch(images: int, width: int, height: int) -> MicroBatch:
     size, marks = torch.tensor([width, height]), []
     for _ in range(images):
         corners, sides = 0.5 * size * torch.rand(OBJECTS, 2), size * (0.05 + 0.45 * torch.rand(OBJECTS, 2))
         boxes, labels = torch.cat([corners, corners + sides], dim=1), torch.randint(CLASSES, (OBJECTS,))
-        marks.append(Marks(boxes, labels, torch.zeros(0, 4), torch.zeros(CLASSES, dtype=torch.bool)))
+        marks.append(Targets(boxes, labels, torch.zeros(0, 4), torch.zeros(CLASSES, dtype=torch.bool)))
     pixels = torch.randint(256, (images, height, width, 3), dtype=torch.uint8)
-    return Part.of(pixels, [(width, height)] * images, marks)
+    return MicroBatch.of(pixels, [(width, height)] * images, marks)
 
 
 def stepper(losses: Callable[[], dict], optimiser: torch.optim.Optimizer) -> Callable[[], torch.Tensor]:
@@ -54,17 +54,17 @@ def stepper(losses: Callable[[], dict], optimiser: torch.optim.Optimizer) -> Cal
     return step
 
 
-def ours(architecture: str, part: Part, device: torch.device) -> Callable[[], torch.Tensor]:
+def ours(architecture: str, part: MicroBatch, device: torch.device) -> Callable[[], torch.Tensor]:
     settings = settings_from({"preset": "paper"})
     detector = build_detector(settings, CLASSES, FACTS | {"name": architecture, "architecture": architecture}, None)
     counts = torch.full((CLASSES + 1,), 100.0)
-    objective = DetectorObjective(
-        detector.to(device), stages_of(settings)[0], Census(counts, counts), settings.regions_per_image
+    objective = DetectorCriterion(
+        detector.to(device), stages_of(settings)[0], ClassCounts(counts, counts), settings.regions_per_image
     ).train()
     return stepper(lambda: objective(part), optimiser_of(objective))
 
 
-def theirs(architecture: str, part: Part, device: torch.device) -> Callable[[], torch.Tensor]:
+def theirs(architecture: str, part: MicroBatch, device: torch.device) -> Callable[[], torch.Tensor]:
     backbone = resnet_fpn_backbone(backbone_name=architecture, weights=None, norm_layer=FrozenBatchNorm2d)
     for block in backbone.modules():
         # As timm starts its blocks. Else a hundred unnormalised random layers overflow, and no proposal is left.

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from rarebox.cli.terminal import show_table
-from rarebox.config.model_card import Card
+from rarebox.config.model_card import ModelCard
 from rarebox.data.dataset import Dataset
 from rarebox.data.loading.load import load_dataset
 from rarebox.detections import Detections
@@ -58,7 +58,7 @@ class Task:
             figures[key] = 100 * (own[-1] if len(own) else 0) / max(curve.max(initial=0), 1e-9)
         return figures
 
-    def detect(self, card: Card, detector: Detector) -> list[Detections]:
+    def detect(self, card: ModelCard, detector: Detector) -> list[Detections]:
         """Return what `eval` would find, but keep the test images' features, since many models share them."""
         return detect_all(cached_model(card, detector), self.test)
 

@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 from PIL import Image
 
-from rarebox.config.model_card import Card
+from rarebox.config.model_card import ModelCard
 from rarebox.inference.predictor import Model
 
 RED_SCORE, BLUE_SCORE = 0.9, 0.4
@@ -27,7 +27,7 @@ def _network(batch):
 def marker_model(classes=("red", "blue"), *, long_side=200, tile=None, batch_size=1):
     """Red boxes reach the model's threshold, and blue ones do not."""
     counts, thresholds = dict.fromkeys(classes, 5), dict.fromkeys(classes, 0.5)
-    card = Card(list(classes), counts, thresholds, {"preset": "fast", "tile": tile}, {}, {"long_side": long_side})
+    card = ModelCard(list(classes), counts, thresholds, {"preset": "fast", "tile": tile}, {}, {"long_side": long_side})
     return Model(card, _network, batch_size)
 
 

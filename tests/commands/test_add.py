@@ -11,7 +11,7 @@ import rarebox
 from rarebox import RareboxError
 from rarebox.data.loading.load import load_dataset
 from rarebox.data.synthetic import write_scenes
-from rarebox.evaluation.matching import overlaps
+from rarebox.evaluation.matching import box_iou
 from rarebox.model.tensor_file import read_tensors
 
 
@@ -95,7 +95,7 @@ def test_suggestions_are_unmarked_objects_and_go_back_as_corrected(good_model, t
     found = rarebox.suggest(good_model, partly, out=tmp_path / "s", top=4)
     truth = {sample.path.name: sample.boxes for sample in load_dataset(fully).samples}
     assert [one.score for one in found] == sorted((one.score for one in found), reverse=True)
-    assert len(found) == 4 and all(overlaps(np.array([s.box]), truth[s.image[-12:]]).max() > 0.5 for s in found)
+    assert len(found) == 4 and all(box_iou(np.array([s.box]), truth[s.image[-12:]]).max() > 0.5 for s in found)
     assert Image.open(tmp_path / "s/sheet.jpg").width > 400
     assert "annotations.xml" in zipfile.ZipFile(tmp_path / "s/cvat.zip").namelist()
     assert all(one.score < 0.3 for one in rarebox.suggest(good_model, fully, out=tmp_path / "none"))

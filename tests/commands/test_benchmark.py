@@ -13,7 +13,7 @@ from rarebox import RareboxError
 from rarebox.data.loading.load import load_dataset
 from rarebox.evaluation.protocols import coco, voc
 from rarebox.evaluation.protocols.common import base_samples
-from rarebox.evaluation.protocols.table import Run, summarise
+from rarebox.evaluation.protocols.table import RunResult, summarise
 
 BOXES = [(0, 0, 4, 4), (10, 10, 14, 14), (20, 20, 24, 24)]
 
@@ -187,7 +187,9 @@ def test_lvis_keeps_its_negative_lists_and_scores_by_frequency(tmp_path, trained
 
 def test_vocs_mean_is_over_all_fifteen_settings_for_each_seed():
     runs = [
-        Run(split, shots, seed, "digeo", {group: {"AP50": 10 * split + 2 * seed} for group in ("novel", "base", "all")})
+        RunResult(
+            split, shots, seed, "digeo", {group: {"AP50": 10 * split + 2 * seed} for group in ("novel", "base", "all")}
+        )
         for split, shots, seed in product(voc.NOVEL, voc.SHOTS, [0, 1, 2])
     ]
     (row,) = [row for row in summarise("voc", runs) if row.split is None and row.seeds]

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from rarebox.cli import main
-from rarebox.config.model_card import Card
+from rarebox.config.model_card import ModelCard
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.detections import Detections
 
@@ -68,7 +68,7 @@ class StandIn:
 
     def __init__(self, rows, counts, digests=()):
         self.rows = rows
-        self.card = Card(list(counts), counts, dict.fromkeys(counts, 0.3), {}, {}, image_digests=list(digests))
+        self.card = ModelCard(list(counts), counts, dict.fromkeys(counts, 0.3), {}, {}, image_digests=list(digests))
 
     def stream(self, images, *, min_score=0.0):
         return (found(*self.rows, classes=tuple(self.card.classes), image=image) for image in images)

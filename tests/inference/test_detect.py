@@ -58,7 +58,7 @@ def test_batches_keep_the_order_among_sizes_and_failures(tmp_path):
         picture((100, 200)),
         picture(),
     ]
-    first, second, error, tall, last = marker_model(batch_size=4).attempt(images)
+    first, second, error, tall, last = marker_model(batch_size=4).stream_with_errors(images)
     assert "gone.png" in str(error)
     assert boxes(one[0] for one in (first, second, tall, last)) == [[[1, 1, 9, 9]], [[2, 2, 9, 9]], [BOX], [BOX]]
 

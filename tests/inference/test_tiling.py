@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from rarebox.data.transforms import windows
+from rarebox.data.transforms import tile_grid
 from rarebox.inference import tiling
 from rarebox.inference.tiling import merge_windows
 
 WINDOWS = [(0, 0, 175, 100), (0, 0, 100, 100), (75, 0, 175, 100)]
 
 
-def merged(*by_window, windows=WINDOWS, long_side=175):
+def merged(*by_window, tile_grid=WINDOWS, long_side=175):
     """Merge rows that are given in the image's pixels."""
     shares = []
-    for rows, (x0, y0, x1, y1) in zip(by_window, windows, strict=True):
+    for rows, (x0, y0, x1, y1) in zip(by_window, tile_grid, strict=True):
         rows = np.array(rows, dtype=float).reshape(-1, 6)
         shares.append((rows - [x0, y0, x0, y0, 0, 0]) / [x1 - x0, y1 - y0, x1 - x0, y1 - y0, 1, 1])
-    return merge_windows(shares, windows, long_side).round(6).tolist()
+    return merge_windows(shares, tile_grid, long_side).round(6).tolist()
 
 
 CASES = {
@@ -52,11 +52,11 @@ def test_hand_worked_cases(case):
 
 def test_one_view_is_left_as_it_is():
     rows = [[1, 1, 3, 3, 0.002, 0], [1, 1, 3, 3, 0.001, 0]]
-    assert merged(rows, windows=WINDOWS[:1]) == rows
+    assert merged(rows, tile_grid=WINDOWS[:1]) == rows
 
 
 def random_views(side, seed=0):
-    views, generator = windows((side, side), 100), np.random.default_rng(seed)
+    views, generator = tile_grid((side, side), 100), np.random.default_rng(seed)
     corners = np.sort(generator.uniform(0.05, 0.95, (len(views), 12, 2, 2)), axis=2).reshape(-1, 12, 4)
     rest = generator.uniform(0.1, 1, (len(views), 12, 1)), generator.integers(0, 2, (len(views), 12, 1))
     return list(np.concatenate([corners, *rest], axis=2)), views

@@ -3,11 +3,11 @@ import timm
 import torch
 import torchvision
 
-from rarebox.model.box_ops import deltas_between, generalised_iou, moved, pairwise_iou
-from rarebox.model.nms import candidates, suppress
+from rarebox.model.box_ops import apply_deltas, encode_deltas, generalised_iou, pairwise_iou
+from rarebox.model.nms import batched_nms, candidates
 from rarebox.model.vit import attention
 from rarebox.model.vit.backbone import FrozenViT
-from rarebox.model.vit.dense_proposer import Cells, DenseProposer
+from rarebox.model.vit.dense_proposer import DenseOutput, DenseProposer
 from rarebox.model.vit.roi_pool import mean_weights
 
 
@@ -25,17 +25,17 @@ def test_overlaps_agree_with_torchvision():
 
 
 def test_deltas_have_the_paper_s_weights_and_lead_to_the_box():
-    deltas = deltas_between(torch.tensor([0.0, 0, 10, 20]), torch.tensor([1.0, 0, 11, 40]))
+    deltas = encode_deltas(torch.tensor([0.0, 0, 10, 20]), torch.tensor([1.0, 0, 11, 40]))
     assert deltas.tolist() == pytest.approx([1, 5, 0, 5 * 0.693147])
     one, other = random_boxes(30), random_boxes(30, 1)
-    assert torch.allclose(moved(one, deltas_between(one, other)), other, atol=1e-3)
+    assert torch.allclose(apply_deltas(one, encode_deltas(one, other)), other, atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_suppression_is_greedy_nms_within_each_class(seed):
     boxes, scores = random_boxes(200, seed), torch.rand(200, 3, generator=torch.Generator().manual_seed(seed))
     found = candidates(boxes[None, :, None], scores[None], 600)
-    kept = suppress(found, found.scores, fragments=0, min_score=0.05, count=600).scores[0]
+    kept = batched_nms(found, found.scores, fragments=0, min_score=0.05, count=600).scores[0]
     flat = scores.flatten()
     expected = flat[torchvision.ops.batched_nms(boxes.repeat_interleave(3, 0), flat, torch.arange(600) % 3, 0.5)]
     assert torch.equal(kept[kept > 0], expected[expected >= 0.05])
@@ -44,7 +44,7 @@ def test_suppression_is_greedy_nms_within_each_class(seed):
 def test_a_fragment_inside_a_better_box_is_scored_down():
     boxes = torch.tensor([[[0.0, 0, 100, 100], [10, 10, 30, 30], [200, 0, 220, 20]]])[:, :, None]
     found = candidates(boxes, torch.tensor([[[0.9], [0.8], [0.7]]]), 3)
-    kept = suppress(found, found.scores, fragments=0.5, min_score=0, count=3)
+    kept = batched_nms(found, found.scores, fragments=0.5, min_score=0, count=3)
     assert kept.scores[0].tolist() == pytest.approx([0.9, 0.7, 0.4])
 
 
@@ -59,7 +59,7 @@ def test_each_side_is_voted_by_the_cell_that_is_sure_of_it():
     boxes[0, 2, 2], boxes[0, 2, 3] = torch.tensor([10.0, 10, 54, 50]), torch.tensor([6.0, 10, 50, 50])
     log_errors[0, 2, 2, 0] = log_errors[0, 2, 3, 2] = -4
     logits[0, 2, 2], logits[0, 2, 3] = 2.0, 1.9
-    found, objectness = DenseProposer(8, 16).propose(Cells(logits, boxes, log_errors), 2)
+    found, objectness = DenseProposer(8, 16).propose(DenseOutput(logits, boxes, log_errors), 2)
     assert found[0, 0].tolist() == pytest.approx([10, 10, 50, 50], abs=0.05)
     assert objectness[0].tolist() == pytest.approx([0.8808, 0], abs=1e-3)
 

@@ -12,11 +12,11 @@ from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import show, show_table
 
 if TYPE_CHECKING:
-    from rarebox.evaluation.protocols.table import Row
-    from rarebox.evaluation.scores import Scores
+    from rarebox.evaluation.protocols.table import ResultRow
+    from rarebox.evaluation.scores import Metrics
 
 
-def show_scores(scores: "Scores") -> None:
+def show_scores(scores: "Metrics") -> None:
     from rarebox.evaluation.scores import THRESHOLDS_OF, as_text
 
     def figures(classes: list[str]) -> list[object]:
@@ -85,7 +85,7 @@ def eval(
         show_scores(scores)
 
 
-def _show_rows(rows: list["Row"]) -> None:
+def _show_rows(rows: list["ResultRow"]) -> None:
     from rarebox.evaluation.scores import as_text
 
     columns = list(rows[0].mean)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rarebox.config.model_card import read_card
-from rarebox.config.out_dir import describe_run, is_finished
+from rarebox.config.out_dir import fingerprint_run, is_finished
 from rarebox.config.settings import settings_from
 from rarebox.data.loading.training_data import load_training_data
 from rarebox.errors import RareboxError
@@ -56,7 +56,7 @@ def add(
         raise RareboxError(
             f"{', '.join(map(str, flattened(data)))}: no usable box or image, so there is nothing to add."
         )
-    description = describe_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset)
+    description = fingerprint_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset)
     if is_finished(out, description):
         log.info(f"{out}: this run is finished already.")
     else:

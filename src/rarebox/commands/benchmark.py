@@ -14,10 +14,10 @@ from rarebox.data.dataset import Sample
 from rarebox.data.formats import coco as coco_format
 from rarebox.data.loading.discover import existing_path
 from rarebox.errors import RareboxError
-from rarebox.evaluation.evaluator import detect_all, score_trial
+from rarebox.evaluation.evaluator import detect_all, evaluate_model
 from rarebox.evaluation.protocols import coco, lvis, voc
-from rarebox.evaluation.protocols.common import Plan, Task
-from rarebox.evaluation.protocols.table import COLUMNS, Row, Run, summarise
+from rarebox.evaluation.protocols.common import BenchmarkSetting, Plan
+from rarebox.evaluation.protocols.table import COLUMNS, ResultRow, RunResult, summarise
 from rarebox.files.atomic import StrPath, atomic_file, require_unused
 from rarebox.files.parsing import read_json
 from rarebox.progress import log
@@ -55,7 +55,7 @@ def _write_source(path: Path, samples: Sequence[Sample]) -> None:
         coco_format.write(draft, located, {name: number for number, name in enumerate(classes, 1)})
 
 
-def _run(plan: Plan, task: Task, method: str, out: Path, recipe: dict[str, Any]) -> Run:
+def _run(plan: Plan, task: BenchmarkSetting, method: str, out: Path, recipe: dict[str, Any]) -> RunResult:
     folder = out / "runs" / f"{task.name}-{method}"
     if not (folder / "scores.json").exists():
         sources = [out / "data" / name for name in task.sources]
@@ -66,9 +66,9 @@ def _run(plan: Plan, task: Task, method: str, out: Path, recipe: dict[str, Any])
         arguments: dict[str, Any] = recipe | {"config": config, "method": method, "seed": task.seed}
         rarebox.train(*sources, out=folder / "model", **arguments)
         found = detect_all(rarebox.load(folder / "model"), plan.test)
-        trial = score_trial(plan.test, found, path=None, card=None, novel=task.novel, metric=plan.metric)
+        trial = evaluate_model(plan.test, found, path=None, card=None, novel=task.novel, metric=plan.metric)
         _write_json(folder / "scores.json", trial.scores.to_dict())
-    return Run(task.split, task.shots, task.seed, method, read_json(folder / "scores.json"))
+    return RunResult(task.split, task.shots, task.seed, method, read_json(folder / "scores.json"))
 
 
 def benchmark(
@@ -86,7 +86,7 @@ def benchmark(
     effort: float = 1.0,
     config: StrPath | Mapping[str, Any] | None = None,
     lvis_version: Literal["v1", "v0.5"] | None = None,
-) -> list[Row]:
+) -> list[ResultRow]:
     """Run every split, shot count, seed and method asked for, and return mean and spread over the seeds.
 
     By default that is VOC's first split and all the protocol's shot counts. Runs that `out` holds are not repeated.

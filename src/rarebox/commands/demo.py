@@ -5,9 +5,9 @@ from pathlib import Path
 
 import rarebox
 from rarebox.commands.predict import DRAWN_FOLDER
-from rarebox.config.out_dir import earlier_result, write_receipt
+from rarebox.config.out_dir import earlier_result, write_manifest
 from rarebox.data.synthetic import write_task
-from rarebox.evaluation.scores import Scores
+from rarebox.evaluation.scores import Metrics
 from rarebox.files.atomic import StrPath, atomic_folder
 
 SIDE = 224
@@ -16,7 +16,7 @@ DEFAULT_FOLDER = "rarebox-demo"
 
 @dataclass(frozen=True)
 class Demo:
-    scores: Scores
+    scores: Metrics
     model: Path
     pictures: Path
 
@@ -27,7 +27,7 @@ def demo(*, out: StrPath = DEFAULT_FOLDER) -> Demo:
     if earlier_result(folder, description) is None:
         with atomic_folder(folder) as draft:
             write_task(draft / "data", ["disc", "square", "triangle"], "star", scenes=60, tests=24, side=SIDE)
-            write_receipt(draft, description, {})
+            write_manifest(draft, description, {})
     base, shots, test = (folder / "data" / f"{name}.json" for name in ("base", "shots", "test"))
     model = rarebox.train(base, shots, out=folder / "model", image_size=SIDE, effort=0.4)
     rarebox.predict(model, test, out=folder / "found")

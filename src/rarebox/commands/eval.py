@@ -12,10 +12,10 @@ from rarebox.data.loading.load import load_dataset
 from rarebox.data.loading.problems import log_problems
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import RESULTS_FILE, read_results
-from rarebox.evaluation.evaluator import Detector, Trial, detect_all, score_trial, spellings
+from rarebox.evaluation.evaluator import EvalResult, Predictor, detect_all, evaluate_model, spellings
 from rarebox.evaluation.metrics import require_metric
 from rarebox.evaluation.per_class import Metric
-from rarebox.evaluation.scores import Scores
+from rarebox.evaluation.scores import Metrics
 from rarebox.files.atomic import StrPath
 from rarebox.progress import log
 
@@ -25,24 +25,24 @@ class _Subject:
     """What is scored: a model, or else the detections file at the path."""
 
     path: Path | None
-    model: Detector | None
+    model: Predictor | None
 
     @classmethod
-    def open(cls, given: StrPath | Detector) -> "_Subject":
-        if isinstance(given, Detector):
+    def open(cls, given: StrPath | Predictor) -> "_Subject":
+        if isinstance(given, Predictor):
             return cls(None, given)
         path = existing_path(given)
         if (path / RESULTS_FILE).is_file() and not (path / CARD_FILE).exists():
             return cls(path / RESULTS_FILE, None)
         return cls(path, rarebox.load(path) if path.is_dir() or path.suffix.lower() == ".onnx" else None)
 
-    def score(self, dataset: Dataset, novel: Collection[str] | None, metric: Metric) -> Trial:
+    def score(self, dataset: Dataset, novel: Collection[str] | None, metric: Metric) -> EvalResult:
         found = detect_all(self.model, dataset) if self.model else read_results(Path(self.path or ""), dataset)
         card = self.model.card if self.model else None
-        return score_trial(dataset, found, path=self.path, card=card, novel=novel, metric=metric)
+        return evaluate_model(dataset, found, path=self.path, card=card, novel=novel, metric=metric)
 
 
-def _novel_classes(given: Collection[str] | None, model: Detector | None, dataset: Dataset) -> list[str] | None:
+def _novel_classes(given: Collection[str] | None, model: Predictor | None, dataset: Dataset) -> list[str] | None:
     if given is not None:
         known = {*dataset.classes, *dataset.category_ids, *(model.card.classes if model else ())}
         names = list(spellings([given] if isinstance(given, str) else given, known).values())
@@ -55,20 +55,20 @@ def _novel_classes(given: Collection[str] | None, model: Detector | None, datase
     return None if model is None else [*model.card.novel, *_untrained(model, dataset)]
 
 
-def _untrained(model: Detector, dataset: Dataset) -> list[str]:
+def _untrained(model: Predictor, dataset: Dataset) -> list[str]:
     return [name for name in dataset.classes if name not in model.card.counts]
 
 
 def eval(
-    model_or_detections: StrPath | Detector,
+    model_or_detections: StrPath | Predictor,
     data: StrPath,
     *,
     metric: Metric = "coco",
     novel: Collection[str] | None = None,
     images: StrPath | None = None,
     report: StrPath | None = None,
-    compare: StrPath | Detector | None = None,
-) -> Scores:
+    compare: StrPath | Predictor | None = None,
+) -> Metrics:
     """Score a model (a folder, an ONNX file or a loaded one) or a detections file on labelled data.
 
     `novel` overrules which classes count as novel. `report` is an HTML page to write. `compare` is an earlier model or

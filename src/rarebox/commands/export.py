@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from rarebox.commands.load import ONNX_SUFFIX, load
-from rarebox.config.model_card import Card, read_card
+from rarebox.config.model_card import ModelCard, read_card
 from rarebox.errors import RareboxError
 from rarebox.extras import require_extra
 from rarebox.files.atomic import StrPath, atomic_file
 from rarebox.progress import log
 
 
-def _is_export_of(card: Card, file: Path) -> bool:
+def _is_export_of(card: ModelCard, file: Path) -> bool:
     try:
         return file.is_file() and load(file).card == card
     except RareboxError:
@@ -36,7 +36,7 @@ def export(model: StrPath, *, out: StrPath) -> Path:
     from rarebox.model.serialization import load_detector
     from rarebox.output.onnx.prepost import wrap
     from rarebox.output.onnx.trace import trace
-    from rarebox.output.onnx.verify import require_agreement
+    from rarebox.output.onnx.verify import verify_export
 
     card, detector = load_detector(folder)
     with atomic_file(file) as draft:
@@ -46,7 +46,7 @@ def export(model: StrPath, *, out: StrPath) -> Path:
         wrap(graph, card)
         draft.write_bytes(graph.SerializeToString())
         log.info("Checking the file against the model.")
-        require_agreement(draft, card, detector, folder)
+        verify_export(draft, card, detector, folder)
     if tile := card.settings["tile"]:
         log.warning(
             f"This model looks at large images in tiles of {tile} pixels. Rarebox cuts them for the file too, "

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rarebox.commands.load import as_loaded
-from rarebox.config.out_dir import describe_files, earlier_result, write_receipt
+from rarebox.config.out_dir import earlier_result, fingerprint_files, write_manifest
 from rarebox.data.dataset import Sample
 from rarebox.data.formats.raw import Format
 from rarebox.data.formats.write import write_labels
@@ -21,7 +21,7 @@ from rarebox.evaluation.evaluator import spellings
 from rarebox.extras import require_extra
 from rarebox.files.atomic import StrPath, atomic_folder, flattened
 from rarebox.inference.predictor import Model, require_options
-from rarebox.output.prediction_writer import Prediction, Recorder
+from rarebox.output.prediction_writer import PredictionWriter, PredictSummary
 from rarebox.progress import log
 
 DRAWN_FOLDER = "drawn"
@@ -52,7 +52,7 @@ def _with_model_classes(listed: ImageList, classes: list[str]) -> ImageList:
 def _describe_inputs(sources: Sequence[StrPath], listed: ImageList, out: Path) -> str:
     """An `out` inside a source folder holds copies of the images by the second run, and those do not count."""
     files = [*filter(Path.is_file, map(Path, sources)), *(entry.path for entry in (*listed.entries, *listed.videos))]
-    return describe_files(file for file in files if not file.is_relative_to(out))
+    return fingerprint_files(file for file in files if not file.is_relative_to(out))
 
 
 def predict(
@@ -64,7 +64,7 @@ def predict(
     format: Format | None = None,
     tile: int | None = None,
     images: StrPath | None = None,
-) -> Prediction:
+) -> PredictSummary:
     """Detect in images, videos, folders and any DATA, and write `detections.json` and drawn copies into `out`.
 
     Boxes under the model's own thresholds are left out, unless `min_score` replaces those. With `format`, labels and
@@ -78,10 +78,10 @@ def predict(
     description = options | {"images": _describe_inputs(paths, listed, Path(out).resolve())}
     if (earlier := earlier_result(Path(out), description)) is not None:
         log.info(f"{out}: this run is finished already.")
-        return Prediction(**earlier)
+        return PredictSummary(**earlier)
     with atomic_folder(Path(out)) as folder, write_results(folder / RESULTS_FILE) as results:
-        attempt = partial(loaded.attempt, min_score=min_score, tile=tile)
-        recorder = Recorder(attempt, listed, results, folder / DRAWN_FOLDER if draw else None)
+        attempt = partial(loaded.stream_with_errors, min_score=min_score, tile=tile)
+        recorder = PredictionWriter(attempt, listed, results, folder / DRAWN_FOLDER if draw else None)
         samples = starmap(as_sample, recorder.images())
         if format:
             write_labels(samples, loaded.classes, format, folder, category_ids=listed.category_ids)
@@ -93,5 +93,5 @@ def predict(
         summary = recorder.summary
         if not summary.images and not summary.frames:
             raise RareboxError(f"Nothing could be read. {summary.failures[0]}")
-        write_receipt(folder, description, asdict(summary))
+        write_manifest(folder, description, asdict(summary))
     return summary

@@ -21,7 +21,7 @@ TEST_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Task:
+class SplitFiles:
     """Three COCO files: train on the first two, and score on the third."""
 
     base: Path
@@ -38,7 +38,7 @@ def split(
     seed: int = 0,
     images: StrPath | None = None,
     test_share: float = TEST_SHARE,
-) -> Task:
+) -> SplitFiles:
     """Write base.json, shots-K-seedS.json and test.json, whose image paths are relative to `out`.
 
     The test images are the data's held-out parts or, if it has none, `test_share` of each class's images. Only the
@@ -47,7 +47,7 @@ def split(
     if shots < 1 or not 0 < test_share < 1:
         raise RareboxError("--shots must be 1 or more, and --test-share must be between 0 and 1.")
     folder = Path(out)
-    task = Task(folder / "base.json", folder / f"shots-{shots}-seed{seed}.json", folder / "test.json")
+    task = SplitFiles(folder / "base.json", folder / f"shots-{shots}-seed{seed}.json", folder / "test.json")
     is_resumed = task.base.is_file() and task.test.is_file()
     if not is_resumed:
         require_unused(folder)
@@ -112,7 +112,7 @@ def _write(path: Path, samples: Sequence[Sample], ids: Mapping[str, int], home: 
     coco.write(path, (replace(sample, name=from_home(sample.path)) for sample in samples), ids)
 
 
-def _add_shots(draft: Path, task: Task) -> None:
+def _add_shots(draft: Path, task: SplitFiles) -> None:
     for path in (task.base, task.test, task.shots):
         if path.exists() and not filecmp.cmp(path, draft / path.name, shallow=False):
             raise RareboxError(f"{path}: belongs to another task, and is left as it is. Choose another --out.")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rarebox.commands.load import as_loaded
-from rarebox.config.out_dir import describe_files, describe_run, earlier_result, write_receipt
+from rarebox.config.out_dir import earlier_result, fingerprint_files, fingerprint_run, write_manifest
 from rarebox.data.class_names import class_key
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.formats.write import write_labels
@@ -23,7 +23,7 @@ from rarebox.data.walk import is_image
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import RESULTS_FILE, write_results
-from rarebox.evaluation.matching import overlaps
+from rarebox.evaluation.matching import box_iou
 from rarebox.files.atomic import StrPath, atomic_folder, flattened
 from rarebox.inference.predictor import Model
 from rarebox.output.contact_sheet import MOST_CELLS, Cell, contact_sheet
@@ -81,9 +81,9 @@ def _labels(sources: list[StrPath], images: StrPath | None) -> tuple[list[Sample
 def _unmarked(found: Detections, wanted: Collection[str], labelled: Sample | None) -> Detections:
     """Return the wanted boxes that neither a label nor a better box of any class covers."""
     found = found.best()
-    covered = np.tril(overlaps(found.boxes, found.boxes), -1).max(axis=1, initial=0) > COVERED_IOU
+    covered = np.tril(box_iou(found.boxes, found.boxes), -1).max(axis=1, initial=0) > COVERED_IOU
     if labelled is not None:
-        covered |= overlaps(found.boxes, labelled.boxes, labelled.crowd).max(axis=1, initial=0) > COVERED_IOU
+        covered |= box_iou(found.boxes, labelled.boxes, labelled.crowd).max(axis=1, initial=0) > COVERED_IOU
     return found[~covered].filter(wanted)
 
 
@@ -115,15 +115,17 @@ def suggest(
     if held_out:
         log.info(f"Leaving out {len(held_out):,} validation and test images, which training must not see.")
         listed = replace(listed, entries=[entry for entry in listed.entries if entry.path.resolve() not in held_out])
-    description = describe_run({"model": loaded.card.digest, "classes": wanted, "top": top}, labels=Dataset(labels, ()))
-    description["images"] = describe_files(entry.path for entry in listed.entries)
+    description = fingerprint_run(
+        {"model": loaded.card.digest, "classes": wanted, "top": top}, labels=Dataset(labels, ())
+    )
+    description["images"] = fingerprint_files(entry.path for entry in listed.entries)
     if (earlier := earlier_result(Path(out), description)) is not None:
         log.info(f"{out}: this run is finished already.")
         return [Suggestion(**fields) for fields in earlier["suggestions"]]
 
     by_path, entries, serial = {sample.path.resolve(): sample for sample in labels}, {}, count()
     best: dict[str, list[tuple[float, int, Suggestion]]] = {name: [] for name in wanted}
-    outcomes = loaded.attempt((entry.path for entry in listed.entries), min_score=LOWEST_SCORE)
+    outcomes = loaded.stream_with_errors((entry.path for entry in listed.entries), min_score=LOWEST_SCORE)
     for outcome, entry in zip(track(outcomes, "Searching", len(listed.entries)), listed.entries, strict=True):
         if isinstance(outcome, RareboxError):
             log.warning(str(outcome))
@@ -155,5 +157,5 @@ def suggest(
             with tempfile.TemporaryDirectory() as loose:
                 write_labels(_samples(ranked, entries), wanted, "cvat", Path(loose))
                 shutil.make_archive(str(folder / "cvat"), "zip", loose)
-        write_receipt(folder, description, {"suggestions": [asdict(one) for one in ranked]})
+        write_manifest(folder, description, {"suggestions": [asdict(one) for one in ranked]})
     return ranked

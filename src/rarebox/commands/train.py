@@ -7,7 +7,7 @@ from typing import Any
 
 import rarebox
 from rarebox.config.methods import stages_of
-from rarebox.config.out_dir import describe_run, is_finished
+from rarebox.config.out_dir import fingerprint_run, is_finished
 from rarebox.config.settings import read_config, settings_from
 from rarebox.data.dataset import Dataset
 from rarebox.data.loading.load import load_dataset
@@ -62,7 +62,7 @@ def train(
         raise RareboxError(f"{', '.join(map(str, flattened(data)))}: no boxes, so there is nothing to learn.")
     log_classes(dataset.box_counts(), len(dataset.samples))
     held_out = None if val is None else _held_out(val, images, dataset)
-    description = describe_run(asdict(settings), data=dataset, val=held_out)
+    description = fingerprint_run(asdict(settings), data=dataset, val=held_out)
     if is_finished(Path(out), description):
         log.info(f"{out}: this run is finished already.")
     else:

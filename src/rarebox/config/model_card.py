@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset
-from rarebox.data.transforms import WorkingSize
+from rarebox.data.transforms import ResizeSpec
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import read_json
 
@@ -20,7 +20,7 @@ DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     classes: list[str]
     counts: dict[str, int]  # training boxes by class
     thresholds: dict[str, float]  # the score from which `predict` reports a class
@@ -40,8 +40,8 @@ class Card:
         return [name for name in self.classes if self.counts[name] <= NOVEL_MAX_BOXES]
 
     @property
-    def working_size(self) -> WorkingSize:
-        return WorkingSize(**self.size)
+    def working_size(self) -> ResizeSpec:
+        return ResizeSpec(**self.size)
 
     @property
     def digest(self) -> str:
@@ -56,7 +56,7 @@ def digests_of(dataset: Dataset) -> list[str]:
     return sorted({sample.digest[:DIGEST_LENGTH] for sample in dataset.samples if sample.digest})
 
 
-def parse_card(content: object, where: Path) -> Card:
+def parse_card(content: object, where: Path) -> ModelCard:
     """Return the card that some JSON describes, or say what is wrong with it."""
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is int and version > FORMAT:
@@ -64,7 +64,7 @@ def parse_card(content: object, where: Path) -> Card:
     try:
         if not isinstance(content, dict) or version != FORMAT:
             raise ValueError("it has no known format number")
-        card = Card(**content)
+        card = ModelCard(**content)
         if not all(isinstance(name, str) for name in card.classes) or len(set(card.classes)) != len(card.classes):
             raise ValueError("its classes are not distinct names")
         for part in (card.counts, card.thresholds):
@@ -77,7 +77,7 @@ def parse_card(content: object, where: Path) -> Card:
     return card
 
 
-def read_card(model: Path) -> Card:
+def read_card(model: Path) -> ModelCard:
     if (model / CARD_FILE).is_file():
         return parse_card(read_json(model / CARD_FILE), model / CARD_FILE)
     if (model / UNFINISHED).is_dir():

@@ -13,7 +13,7 @@ from rarebox.errors import RareboxError
 from rarebox.files.atomic import require_unused
 from rarebox.files.parsing import read_json
 
-RECEIPT_FILE = ".rarebox"
+MANIFEST_FILE = ".rarebox"
 
 
 def _digest(dataset: Dataset) -> str:
@@ -24,7 +24,7 @@ def _digest(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
-def describe_run(settings: Mapping[str, Any], **datasets: Dataset | None) -> dict[str, Any]:
+def fingerprint_run(settings: Mapping[str, Any], **datasets: Dataset | None) -> dict[str, Any]:
     """Return what makes one run differ from another: the settings and the data, wherever that lies on disk."""
     return json.loads(json.dumps({**settings, **{name: part and _digest(part) for name, part in datasets.items()}}))
 
@@ -54,19 +54,19 @@ def is_finished(folder: Path, description: Mapping[str, Any]) -> bool:
 
 def earlier_result(folder: Path, description: Mapping[str, Any]) -> dict[str, Any] | None:
     """Return what this very command recorded in a folder of results, or None if the folder is unused."""
-    if not (folder / RECEIPT_FILE).is_file():
+    if not (folder / MANIFEST_FILE).is_file():
         require_unused(folder)
         return None
-    receipt = read_json(folder / RECEIPT_FILE)
+    receipt = read_json(folder / MANIFEST_FILE)
     _require_same(folder, receipt.get("run", {}) if isinstance(receipt, dict) else {}, description, "a result")
     return dict(receipt["result"])
 
 
-def write_receipt(folder: Path, description: Mapping[str, Any], result: Mapping[str, Any]) -> None:
-    (folder / RECEIPT_FILE).write_text(json.dumps({"run": description, "result": result}), encoding="utf-8")
+def write_manifest(folder: Path, description: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+    (folder / MANIFEST_FILE).write_text(json.dumps({"run": description, "result": result}), encoding="utf-8")
 
 
-def describe_files(paths: Iterable[Path]) -> str:
+def fingerprint_files(paths: Iterable[Path]) -> str:
     """Return a digest that changes when one of the files does, without reading them."""
     digest = hashlib.sha256()
     for path in paths:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rarebox.data.dataset import Problem
-from rarebox.data.formats.raw import Reading
+from rarebox.data.formats.raw import RawAnnotations
 
 
 def tidy(name: str) -> str:
@@ -21,7 +21,7 @@ def class_key(name: str) -> str:
     return name.casefold() if len(name) > 1 else name
 
 
-def unify_names(readings: Sequence[Reading], known: Sequence[str]) -> list[Problem]:
+def unify_names(readings: Sequence[RawAnnotations], known: Sequence[str]) -> list[Problem]:
     """Respell the readings' classes. A known spelling wins, and otherwise the first that has a box."""
     problems = []
     # Where one list numbers both `Pawn` and `pawn`, it tells them apart on purpose.
@@ -54,7 +54,7 @@ def _told_apart(names: Sequence[str]) -> set[str]:
     return {key for key, count in Counter(map(class_key, set(map(tidy, names)))).items() if count > 1}
 
 
-def _respell(reading: Reading, new: dict[str, str]) -> None:
+def _respell(reading: RawAnnotations, new: dict[str, str]) -> None:
     names = list(dict.fromkeys(new[name] for name in reading.names))
     if names == reading.names and all(old == name for old, name in new.items()):
         return

@@ -37,7 +37,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @dataclass(frozen=True, slots=True)
-class ImageFacts:
+class ImageInfo:
     stored_wh: tuple[int, int]
     orientation: int  # EXIF's, from 1 (upright) to 8
     digest: str | None
@@ -58,7 +58,7 @@ def open_image(source: StrPath | Image.Image | np.ndarray) -> Image.Image:
         return _upright_rgb(image)
 
 
-def inspect_image(path: Path, *, verify: bool) -> ImageFacts:
+def inspect_image(path: Path, *, verify: bool) -> ImageInfo:
     """Read an image's header. With `verify`, also decode it to its end and hash it."""
     with _opened(path) as image:
         size, orientation = image.size, _orientation(image)
@@ -67,7 +67,7 @@ def inspect_image(path: Path, *, verify: bool) -> ImageFacts:
         if verify:
             image.draft(None, (1, 1))
             image.load()
-    return ImageFacts(size, orientation, file_digest(path) if verify else None)
+    return ImageInfo(size, orientation, file_digest(path) if verify else None)
 
 
 def file_digest(path: StrPath) -> str:

@@ -50,7 +50,7 @@ def _shared_tail(first: tuple[str, ...], second: tuple[str, ...]) -> int:
     return next((count for count, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
 
-class Parts:
+class SplitIndex:
     """The parts of the label files and images under one folder."""
 
     def __init__(self, root: Path, files: Iterable[str]) -> None:

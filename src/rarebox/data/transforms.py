@@ -13,7 +13,7 @@ Window = tuple[int, int, int, int]  # xyxy in the image's pixels
 
 
 @dataclass(frozen=True)
-class WorkingSize:
+class ResizeSpec:
     long_side: int
     short_side: int | None = None  # a second limit, where there is one
     multiple: int = 1
@@ -34,7 +34,7 @@ def resized(image: Image.Image, window: Window, size_wh: tuple[int, int]) -> NDA
     return np.array(image.resize(size_wh, Image.Resampling.BICUBIC, box=window))
 
 
-def windows(size_wh: tuple[int, int], tile: int | None) -> list[Window]:
+def tile_grid(size_wh: tuple[int, int], tile: int | None) -> list[Window]:
     """Return the whole image, and after it overlapping tiles if it is clearly larger than one."""
     whole = (0, 0, *size_wh)
     if tile is None or max(size_wh) <= tile * (1 + TILE_OVERLAP):

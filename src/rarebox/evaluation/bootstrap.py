@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from rarebox.evaluation.matching import FALSE_ALARM, HIT, precision_at_recalls, ranked_outcomes, recall_levels
-from rarebox.evaluation.per_class import ClassBoxes, Metric
+from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_outcomes, recall_levels
+from rarebox.evaluation.per_class import ClassEvalInputs, Metric
 from rarebox.evaluation.scores import IOU_THRESHOLDS, THRESHOLDS_OF
 
 DRAWS = 400
@@ -14,7 +14,7 @@ PERCENTILES = (2.5, 97.5)
 
 
 def weighted_ap(
-    boxes: ClassBoxes, metric: Metric, weights: NDArray[np.float64], unseen: NDArray[np.float64]
+    boxes: ClassEvalInputs, metric: Metric, weights: NDArray[np.float64], unseen: NDArray[np.float64]
 ) -> NDArray[np.float64]:
     """Return (thresholds, S) AP in percent, given (S, images) weights and (2, S) those of an unseen hit and miss."""
     outcomes, images = ranked_outcomes(boxes, IOU_THRESHOLDS, metric)
@@ -23,9 +23,9 @@ def weighted_ap(
     figures = []
     for row in outcomes:
         # Precision peaks only at hits, so the many false alarms are needed only as totals.
-        matched = np.flatnonzero(row != FALSE_ALARM)
+        matched = np.flatnonzero(row != FP)
         own = weights[:, images[matched]]
-        hits = np.pad((own * (row[matched] == HIT)).cumsum(axis=1), first_column) + unseen[0, :, None]
+        hits = np.pad((own * (row[matched] == TP)).cumsum(axis=1), first_column) + unseen[0, :, None]
         false_alarms = np.pad(seen[:, matched] - own.cumsum(axis=1), first_column)
         figures.append(precision_at_recalls(hits, false_alarms, counts, recall_levels(metric)).mean(axis=1))
     return 100 * np.array(figures)
@@ -38,7 +38,7 @@ class Intervals:
     hit and half a miss, which makes this the Jeffreys interval where AP is simply the share found.
     """
 
-    def __init__(self, by_class: dict[str, ClassBoxes], images: int, metric: Metric) -> None:
+    def __init__(self, by_class: dict[str, ClassEvalInputs], images: int, metric: Metric) -> None:
         random = np.random.default_rng(0)
         weights = random.exponential(size=(DRAWS, images))
         self._draws = {

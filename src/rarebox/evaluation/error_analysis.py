@@ -8,8 +8,8 @@ import numpy as np
 
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.detections import Detection, Detections
-from rarebox.evaluation.matching import HIT, IGNORED, claim_in_turn, overlaps, ranked_outcomes
-from rarebox.evaluation.per_class import ClassBoxes, Metric, counted, ignored_truth
+from rarebox.evaluation.matching import IGNORED, TP, box_iou, greedy_match, ranked_outcomes
+from rarebox.evaluation.per_class import ClassEvalInputs, Metric, counted, ignored_truth
 
 MATCHING_IOU = 0.5
 
@@ -33,14 +33,14 @@ class Match:
 
 def _match_image(sample: Sample, found: Detections, metric: Metric) -> Iterator[Match]:
     ignored = ignored_truth(sample, metric)
-    ious = overlaps(found.boxes, sample.boxes, sample.crowd)
+    ious = box_iou(found.boxes, sample.boxes, sample.crowd)
     same_class = np.array(found.labels, dtype=object)[:, None] == np.array(sample.labels, dtype=object)
-    taken = claim_in_turn(ious * (same_class & ~ignored), MATCHING_IOU)
+    taken = greedy_match(ious * (same_class & ~ignored), MATCHING_IOU)
     excused = ((ious >= MATCHING_IOU) & same_class & ignored).any(axis=1)
     excused |= np.array([metric == "lvis" and label in sample.not_exhaustive for label in found.labels], dtype=bool)
     # Only what is left over counts as a confusion, so that a wrong box cannot rob a right one of its truth.
     left = ~ignored & ~np.isin(np.arange(len(ignored)), taken)
-    taken = np.maximum(taken, claim_in_turn(ious * np.outer((taken < 0) & ~excused, left), MATCHING_IOU))
+    taken = np.maximum(taken, greedy_match(ious * np.outer((taken < 0) & ~excused, left), MATCHING_IOU))
     for detection, row, is_excused in zip(found, taken.tolist(), excused, strict=True):
         if row >= 0 or not is_excused:
             yield Match(sample, row if row >= 0 else None, detection)
@@ -57,14 +57,14 @@ def match_all(
     ]
 
 
-def best_f1_score(classes: Iterable[ClassBoxes], metric: Metric) -> float:
+def best_f1_score(classes: Iterable[ClassEvalInputs], metric: Metric) -> float:
     """Return the one score that best balances misses against false alarms, for detections that bring no thresholds."""
     ranked: list[tuple[float, bool]] = []
     count = 0
     for boxes in classes:
         outcomes = ranked_outcomes(boxes, np.array([MATCHING_IOU]), metric)[0][0]
         judged = outcomes != IGNORED
-        ranked += zip(np.sort(boxes.scores)[::-1][judged].tolist(), (outcomes[judged] == HIT).tolist(), strict=True)
+        ranked += zip(np.sort(boxes.scores)[::-1][judged].tolist(), (outcomes[judged] == TP).tolist(), strict=True)
         count += boxes.count
     if not ranked:
         return 0.0

@@ -5,32 +5,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from rarebox.config.model_card import DIGEST_LENGTH, Card
+from rarebox.config.model_card import DIGEST_LENGTH, ModelCard
 from rarebox.data.class_names import class_key
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.metrics import evaluate
 from rarebox.evaluation.per_class import Metric
-from rarebox.evaluation.scores import Scores
+from rarebox.evaluation.scores import Metrics
 from rarebox.progress import track
 
 
 @runtime_checkable
-class Detector(Protocol):
+class Predictor(Protocol):
     """What evaluation needs of a model."""
 
     @property
-    def card(self) -> Card: ...
+    def card(self) -> ModelCard: ...
 
     def stream(self, images: Iterable[Path], *, min_score: float) -> Iterator[Detections]: ...
 
 
 @dataclass(frozen=True)
-class Trial:
+class EvalResult:
     path: Path | None  # of the model or file, where it came from one
-    card: Card | None  # None for a detections file
+    card: ModelCard | None  # None for a detections file
     detections: list[Detections]  # one for each sample
-    scores: Scores
+    scores: Metrics
 
 
 def spellings(names: Collection[str], classes: Collection[str]) -> dict[str, str]:
@@ -40,21 +40,21 @@ def spellings(names: Collection[str], classes: Collection[str]) -> dict[str, str
     return {name: name if name in classes else free.get(class_key(name), name) for name in names}
 
 
-def detect_all(model: Detector, dataset: Dataset) -> list[Detections]:
+def detect_all(model: Predictor, dataset: Dataset) -> list[Detections]:
     """Return every detection however weak, since AP judges the whole ranking."""
     found = model.stream([sample.path for sample in dataset.samples], min_score=0.0)
     return list(track(found, "Detecting", len(dataset.samples)))
 
 
-def score_trial(
+def evaluate_model(
     dataset: Dataset,
     detections: list[Detections],
     *,
     path: Path | None,
-    card: Card | None,
+    card: ModelCard | None,
     novel: Collection[str] | None,
     metric: Metric,
-) -> Trial:
+) -> EvalResult:
     """Score one source's detections under the dataset's spellings, and note the images that the model has seen."""
     spelled = spellings(detections[0].classes if detections else (), dataset.classes)
     if any(old != new for old, new in spelled.items()):
@@ -65,4 +65,4 @@ def score_trial(
         trained_on = set(card.image_digests)
         shared = [s.name for s in dataset.samples if s.digest and s.digest[:DIGEST_LENGTH] in trained_on]
         scores = replace(scores, shared_images=shared)
-    return Trial(path, card, detections, scores)
+    return EvalResult(path, card, detections, scores)

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rarebox.evaluation.per_class import ClassBoxes, Metric, box_areas
+from rarebox.evaluation.per_class import ClassEvalInputs, Metric, box_areas
 
-HIT, FALSE_ALARM, IGNORED = 1, 0, -1
+TP, FP, IGNORED = 1, 0, -1
 
 
-def overlaps(
+def box_iou(
     found: NDArray[np.float64], truth: NDArray[np.float64], crowd: NDArray[np.bool_] | bool = False
 ) -> NDArray[np.float64]:
     """Return (D, G) IoUs. Against a crowd it is the share of the detection that lies inside."""
@@ -21,14 +21,14 @@ def overlaps(
 
 def _voc_outcomes(ious: NDArray[np.float64], ignored: NDArray[np.bool_], threshold: float) -> NDArray[np.int64]:
     """A detection has one chance, the truth of highest IoU, and only the first to claim that one hits."""
-    nearest, outcomes = ious.argmax(axis=1), np.full(len(ious), FALSE_ALARM)
+    nearest, outcomes = ious.argmax(axis=1), np.full(len(ious), FP)
     claims = np.flatnonzero(ious.max(axis=1) > threshold)
-    outcomes[claims[np.unique(nearest[claims], return_index=True)[1]]] = HIT
+    outcomes[claims[np.unique(nearest[claims], return_index=True)[1]]] = TP
     outcomes[claims[ignored[nearest[claims]]]] = IGNORED
     return outcomes
 
 
-def claim_in_turn(ious: NDArray[np.float64], threshold: float) -> NDArray[np.int64]:
+def greedy_match(ious: NDArray[np.float64], threshold: float) -> NDArray[np.int64]:
     """Return (D,) the truth that each detection takes, or -1: the nearest that no earlier detection took."""
     taken, free = np.full(len(ious), -1), np.where(ious >= threshold, ious, 0)
     for row in np.flatnonzero(free.any(axis=1)):
@@ -40,22 +40,22 @@ def claim_in_turn(ious: NDArray[np.float64], threshold: float) -> NDArray[np.int
 
 def _coco_outcomes(ious: NDArray[np.float64], crowd: NDArray[np.bool_], threshold: float) -> NDArray[np.int64]:
     in_crowd = (ious[:, crowd] >= threshold).any(axis=1)
-    return np.select([claim_in_turn(ious[:, ~crowd], threshold) >= 0, in_crowd], [HIT, IGNORED], FALSE_ALARM)
+    return np.select([greedy_match(ious[:, ~crowd], threshold) >= 0, in_crowd], [TP, IGNORED], FP)
 
 
 def ranked_outcomes(
-    boxes: ClassBoxes, thresholds: NDArray[np.float64], metric: Metric
+    boxes: ClassEvalInputs, thresholds: NDArray[np.float64], metric: Metric
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return, by falling score, each detection's (thresholds, D) outcomes and its (D,) image."""
     rule = _voc_outcomes if metric == "voc07" else _coco_outcomes
-    outcomes = np.full((len(thresholds), len(boxes.scores)), FALSE_ALARM)
+    outcomes = np.full((len(thresholds), len(boxes.scores)), FP)
     for image in np.intersect1d(boxes.truth_images, boxes.found_images):
         true = slice(*np.searchsorted(boxes.truth_images, [image, image + 1]))
         found = slice(*np.searchsorted(boxes.found_images, [image, image + 1]))
         ignored = boxes.ignored[true]
-        ious = overlaps(boxes.found[found], boxes.truth[true], ignored & (metric != "voc07"))
+        ious = box_iou(boxes.found[found], boxes.truth[true], ignored & (metric != "voc07"))
         outcomes[:, found] = [rule(ious, ignored, threshold) for threshold in thresholds]
-    outcomes[(outcomes == FALSE_ALARM) & boxes.excused] = IGNORED
+    outcomes[(outcomes == FP) & boxes.excused] = IGNORED
     order = np.argsort(-boxes.scores, kind="stable")
     return outcomes[:, order], boxes.found_images[order]
 

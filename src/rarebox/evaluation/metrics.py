@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
-from rarebox.evaluation.matching import FALSE_ALARM, HIT, precision_at_recalls, ranked_outcomes, recall_levels
-from rarebox.evaluation.per_class import LVIS_MOST_IN_AN_IMAGE, ClassBoxes, Metric, box_areas, pair_by_class
-from rarebox.evaluation.scores import IOU_THRESHOLDS, SIZES, Scores, mean_percent
+from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_outcomes, recall_levels
+from rarebox.evaluation.per_class import LVIS_MOST_IN_AN_IMAGE, ClassEvalInputs, Metric, box_areas, pair_by_class
+from rarebox.evaluation.scores import IOU_THRESHOLDS, SIZES, Metrics, mean_percent
 
 
 def _as_coco(
@@ -30,7 +30,7 @@ def _as_coco(
     return COCO({"images": images, "categories": [{"id": 1, "frequency": "f"}], "annotations": annotations})
 
 
-def _coco_precision(boxes: ClassBoxes) -> NDArray[np.float64]:
+def _coco_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
     """Return (T, R, 4) precision for all, small, medium and large objects, and -1 for a size that has none.
 
     One class at a time, since the evaluator makes a table of all images by all classes: gigabytes on LVIS.
@@ -50,10 +50,10 @@ def _coco_precision(boxes: ClassBoxes) -> NDArray[np.float64]:
     return np.array(evaluation.eval["precision"][:, :, 0, :, 0])
 
 
-def _voc07_precision(boxes: ClassBoxes) -> NDArray[np.float64]:
+def _voc07_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
     """Return (T, R, 1) precision: the VOC metric knows no sizes."""
     outcomes, _ = ranked_outcomes(boxes, IOU_THRESHOLDS, "voc07")
-    hits, false_alarms = (outcomes == HIT).cumsum(axis=1), (outcomes == FALSE_ALARM).cumsum(axis=1)
+    hits, false_alarms = (outcomes == TP).cumsum(axis=1), (outcomes == FP).cumsum(axis=1)
     return precision_at_recalls(hits, false_alarms, boxes.count, recall_levels("voc07"))[..., None]
 
 
@@ -67,7 +67,7 @@ def require_metric(dataset: Dataset, metric: Metric) -> None:
 
 def evaluate(
     dataset: Dataset, detections: Sequence[Detections], *, novel: Collection[str] | None, metric: Metric = "coco"
-) -> Scores:
+) -> Metrics:
     """Score the detections, one for each sample and in the same order. Classes without a true box are not measured."""
     require_metric(dataset, metric)
     by_class = pair_by_class(dataset, detections, metric)
@@ -78,7 +78,7 @@ def evaluate(
         for column, size in enumerate(() if metric == "voc07" else SIZES, 1)
     }
     known = [name for classes in dict.fromkeys(found.classes for found in detections) for name in classes]
-    return Scores(
+    return Metrics(
         metric=metric,
         box_counts={name: by_class[name].count if name in by_class else 0 for name in (*dataset.classes, *known)},
         precision={name: curves[..., 0] for name, curves in precision.items()},

@@ -17,7 +17,7 @@ LVIS_MOST_IN_AN_IMAGE = 300
 
 
 @dataclass(frozen=True)
-class ClassBoxes:
+class ClassEvalInputs:
     """One class over all images. Images are numbered in the order that breaks ties between equal scores."""
 
     truth_images: NDArray[np.int64]  # (G,) rising
@@ -57,7 +57,7 @@ def _rows_by_class(labels: Sequence[Sequence[str]], classes: Sequence[str]) -> l
     return np.split(np.argsort(flat, kind="stable"), np.bincount(flat, minlength=len(classes)).cumsum())[: len(classes)]
 
 
-def pair_by_class(dataset: Dataset, detections: Sequence[Detections], metric: Metric) -> dict[str, ClassBoxes]:
+def pair_by_class(dataset: Dataset, detections: Sequence[Detections], metric: Metric) -> dict[str, ClassEvalInputs]:
     """Regroup by class the dataset and its detections, of which there is one for each sample."""
     pairs = list(zip(dataset.samples, detections, strict=True))
     if not pairs:
@@ -92,5 +92,5 @@ def pair_by_class(dataset: Dataset, detections: Sequence[Detections], metric: Me
         if metric == "coco":
             images = found_columns[0][found]
             found = found[np.arange(len(images)) - np.searchsorted(images, images) < COCO_MOST_OF_A_CLASS]
-        by_class[name] = ClassBoxes(*(c[true] for c in truth_columns), *(c[found] for c in found_columns))
+        by_class[name] = ClassEvalInputs(*(c[true] for c in truth_columns), *(c[found] for c in found_columns))
     return by_class

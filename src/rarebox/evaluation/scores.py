@@ -13,7 +13,7 @@ IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 THRESHOLDS_OF = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}
 SIZES = ("APs", "APm", "APl")
 
-Figures = dict[str, float | None]
+APValues = dict[str, float | None]
 
 
 def mean_percent(shares: Sequence[float]) -> float | None:
@@ -25,17 +25,17 @@ def as_text(figure: float | None) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scores:
+class Metrics:
     """An evaluation. `scores["novel"]["AP50"]` reads it as `to_dict` lays it out."""
 
     metric: Metric
     box_counts: dict[str, int]  # of every class, 0 where it was not measured
     precision: dict[str, NDArray[np.float64]]  # (T, R) of each measured class
     novel: frozenset[str] | None  # None where nothing says which classes are novel
-    by_size: Figures = field(default_factory=dict)
+    by_size: APValues = field(default_factory=dict)
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS: "r", "c" or "f" by class
     shared_images: list[str] | None = None  # those that the model was trained on; None without a model
-    before: "Scores | None" = None  # of the model that this one was compared with
+    before: "Metrics | None" = None  # of the model that this one was compared with
 
     @property
     def groups(self) -> dict[str, list[str]]:
@@ -48,7 +48,7 @@ class Scores:
             "novel": [name for name in known if name in novel],
         }
 
-    def mean(self, classes: Iterable[str]) -> Figures:
+    def mean(self, classes: Iterable[str]) -> APValues:
         """Return AP, AP50 and AP75 over those of the classes that were measured."""
         curves = [self.precision[name] for name in classes if name in self.precision]
         return {key: mean_percent([curve[rows].mean() for curve in curves]) for key, rows in THRESHOLDS_OF.items()}

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from rarebox.config.model_card import Card, parse_card
+from rarebox.config.model_card import ModelCard, parse_card
 from rarebox.errors import RareboxError
 from rarebox.inference.predictor import Model
 
@@ -25,7 +25,7 @@ def session_options() -> onnxruntime.SessionOptions:
     return options
 
 
-def open_session(path: Path, options: onnxruntime.SessionOptions) -> tuple[Card, onnxruntime.InferenceSession]:
+def open_session(path: Path, options: onnxruntime.SessionOptions) -> tuple[ModelCard, onnxruntime.InferenceSession]:
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         content = json.loads(session.get_modelmeta().custom_metadata_map.get(CARD_KEY, "null"))
@@ -37,7 +37,7 @@ def open_session(path: Path, options: onnxruntime.SessionOptions) -> tuple[Card,
     return parse_card(content, path), session
 
 
-def session_model(card: Card, session: onnxruntime.InferenceSession) -> Model:
+def session_model(card: ModelCard, session: onnxruntime.InferenceSession) -> Model:
     def network(pixels: NDArray[np.uint8]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         by_image = [session.run(["all_boxes", "all_scores", "all_classes"], {"image": image}) for image in pixels]
         boxes, scores, classes = map(np.stack, zip(*by_image, strict=True))

@@ -13,18 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from rarebox.config.model_card import Card
+from rarebox.config.model_card import ModelCard
 from rarebox.config.settings import SMALLEST_TILE
 from rarebox.data.images import open_image
-from rarebox.data.transforms import Window, resized, window_size, windows
+from rarebox.data.transforms import Window, resized, tile_grid, window_size
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
 from rarebox.inference.tiling import merge_windows
 from rarebox.prefetch import batched, prefetched
 
-Picture = StrPath | Image.Image | np.ndarray
-Outcome = tuple[Detections, Image.Image] | RareboxError
+ImageLike = StrPath | Image.Image | np.ndarray
+ResultOrError = tuple[Detections, Image.Image] | RareboxError
 # (B, H, W, 3) pixels to (B, M, 4) boxes on them, (B, M) scores and (B, M) class numbers. A score of 0 is no box.
 Network = Callable[[NDArray[np.uint8]], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
@@ -45,7 +45,7 @@ def require_options(min_score: float | None, tile: int | None) -> None:
         )
 
 
-def _held(picture: Picture) -> Path | Image.Image | RareboxError:
+def _snapshot(picture: ImageLike) -> Path | Image.Image | RareboxError:
     """Copy a picture in memory before the next is asked for: a camera or an animation may hand out one buffer."""
     if isinstance(picture, str | PathLike):
         return Path(picture)
@@ -57,7 +57,7 @@ def _held(picture: Picture) -> Path | Image.Image | RareboxError:
         return error
 
 
-def _each(images: Picture | Iterable[Picture]) -> Iterable[Picture]:
+def _each(images: ImageLike | Iterable[ImageLike]) -> Iterable[ImageLike]:
     if isinstance(images, np.ndarray):
         return images if images.ndim == 4 else [images]
     return [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else images
@@ -66,7 +66,7 @@ def _each(images: Picture | Iterable[Picture]) -> Iterable[Picture]:
 class Model:
     """A trained detector, as `rarebox.load` returns it."""
 
-    def __init__(self, card: Card, network: Network, batch_size: int = 1) -> None:
+    def __init__(self, card: ModelCard, network: Network, batch_size: int = 1) -> None:
         self.card, self.network, self.batch_size = card, network, batch_size
 
     @property
@@ -78,7 +78,7 @@ class Model:
         return f"Model({self.card.settings['preset']}: {base} base and {len(self.card.novel)} novel classes)"
 
     def detect(
-        self, images: Picture | Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
+        self, images: ImageLike | Iterable[ImageLike], *, min_score: float | None = None, tile: int | None = None
     ) -> list[Detections]:
         """Return a list with one result an image. Images are paths, Pillow images or RGB arrays.
 
@@ -88,17 +88,17 @@ class Model:
         return list(self.stream(images, min_score=min_score, tile=tile))
 
     def stream(
-        self, images: Picture | Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
+        self, images: ImageLike | Iterable[ImageLike], *, min_score: float | None = None, tile: int | None = None
     ) -> Iterator[Detections]:
         """As `detect`, one image at a time and in constant memory."""
-        for outcome in self.attempt(_each(images), min_score=min_score, tile=tile):
+        for outcome in self.stream_with_errors(_each(images), min_score=min_score, tile=tile):
             if isinstance(outcome, RareboxError):
                 raise outcome
             yield outcome[0]
 
-    def attempt(
-        self, images: Iterable[Picture], *, min_score: float | None = None, tile: int | None = None
-    ) -> Iterator[Outcome]:
+    def stream_with_errors(
+        self, images: Iterable[ImageLike], *, min_score: float | None = None, tile: int | None = None
+    ) -> Iterator[ResultOrError]:
         """As `stream`, with the decoded images. One that cannot be read yields its error, and the rest go on."""
         require_options(min_score, tile)
         tile = self.card.settings["tile"] if tile is None else tile
@@ -111,10 +111,10 @@ class Model:
                 image = open_image(held) if isinstance(held, Path) else held
             except RareboxError as error:
                 return error
-            opened = _Opened(held, image, windows(image.size, tile or None))
+            opened = _Opened(held, image, tile_grid(image.size, tile or None))
             return opened, self._pixels(opened, opened.windows[0])
 
-        for batch in batched(prefetched(prepare, map(_held, images)), self.batch_size):
+        for batch in batched(prefetched(prepare, map(_snapshot, images)), self.batch_size):
             wholes = self._run(item[1] for item in batch if not isinstance(item, RareboxError))
             for item in batch:
                 if isinstance(item, RareboxError):

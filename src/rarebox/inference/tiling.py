@@ -17,7 +17,7 @@ REPEAT_IOU = 0.5
 PIECE_INSIDE = 0.7
 
 
-def _rivals(rows: NDArray[np.float64], cell: int) -> dict[tuple[float, int, int], NDArray[np.int64]]:
+def _spatial_index(rows: NDArray[np.float64], cell: int) -> dict[tuple[float, int, int], NDArray[np.int64]]:
     """Return the rows' numbers by class and by the cell of a grid in which the box's centre lies."""
     by_cell = defaultdict(list)
     cells = ((rows[:, :2] + rows[:, 2:4]) / 2 // cell).astype(int).tolist()
@@ -26,14 +26,14 @@ def _rivals(rows: NDArray[np.float64], cell: int) -> dict[tuple[float, int, int]
     return {key: np.array(numbers) for key, numbers in by_cell.items()}
 
 
-def _survivors(rows: NDArray[np.float64], doubtful: NDArray[np.bool_], cell: int) -> NDArray[np.bool_]:
+def _survivors(rows: NDArray[np.float64], truncated: NDArray[np.bool_], cell: int) -> NDArray[np.bool_]:
     """Of rows that come best first, drop those that repeat a better one and the doubtful ones that lie inside one.
 
     Either way more than half of the dropped box lies in the better one, and so does its centre. So a box meets only
     the boxes of the cells that it covers, and the time is linear in the number of tiles.
     """
     areas, alive = (rows[:, 2:4] - rows[:, :2]).prod(axis=1), np.ones(len(rows), dtype=bool)
-    rivals, covered = _rivals(rows, cell), (rows[:, :4] // cell).astype(int).tolist()
+    rivals, covered = _spatial_index(rows, cell), (rows[:, :4] // cell).astype(int).tolist()
     for best, (row, (x0, y0, x1, y1)) in enumerate(zip(rows, covered, strict=True)):
         if alive[best]:
             keys = product([row[5]], range(x0, x1 + 1), range(y0, y1 + 1))
@@ -41,7 +41,7 @@ def _survivors(rows: NDArray[np.float64], doubtful: NDArray[np.bool_], cell: int
             near = near[near > best]
             shared = (np.minimum(row[2:4], rows[near, 2:4]) - np.maximum(row[:2], rows[near, :2])).clip(0).prod(axis=1)
             repeats = shared > REPEAT_IOU * (areas[best] + areas[near] - shared)
-            alive[near[repeats | (doubtful[near] & (shared > PIECE_INSIDE * areas[near]))]] = False
+            alive[near[repeats | (truncated[near] & (shared > PIECE_INSIDE * areas[near]))]] = False
     return alive
 
 
@@ -61,7 +61,7 @@ def merge_windows(
     for rows, window in zip(by_window[1:], windows[1:], strict=True):
         # A box at a tile's inner edge may be a piece of an object that another view holds whole.
         doubts.append(((np.abs(rows[:, :4] - [0, 0, 1, 1]) < AT_EDGE) & np.not_equal(window, windows[0])).any(axis=1))
-    rows, doubtful = np.concatenate(placed), np.concatenate(doubts)
-    rows[doubtful, 4] *= CUT_PENALTY
+    rows, truncated = np.concatenate(placed), np.concatenate(doubts)
+    rows[truncated, 4] *= CUT_PENALTY
     order = np.argsort(-rows[:, 4], kind="stable")[: np.count_nonzero(rows[:, 4] >= LOWEST_SCORE)]
-    return rows[order[_survivors(rows[order], doubtful[order], max(window_size(windows[1])))]]
+    return rows[order[_survivors(rows[order], truncated[order], max(window_size(windows[1])))]]

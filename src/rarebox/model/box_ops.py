@@ -8,12 +8,12 @@ from torch import Tensor
 LARGEST_LOG_SCALE = math.log(1000 / 16)
 
 
-def sides(boxes: Tensor) -> Tensor:
+def box_wh(boxes: Tensor) -> Tensor:
     return (boxes[..., 2:] - boxes[..., :2]).clamp(min=0)
 
 
 def area(boxes: Tensor) -> Tensor:
-    width, height = sides(boxes).unbind(-1)
+    width, height = box_wh(boxes).unbind(-1)
     return width * height
 
 
@@ -33,7 +33,7 @@ def pairwise_iou(rows: Tensor, columns: Tensor) -> Tensor:
     return iou(rows.unsqueeze(-2), columns.unsqueeze(-3))
 
 
-def share_inside(rows: Tensor, columns: Tensor) -> Tensor:
+def pairwise_ioa(rows: Tensor, columns: Tensor) -> Tensor:
     """Return how much of each row's box lies in each column's."""
     return shared_area(rows.unsqueeze(-2), columns.unsqueeze(-3)) / (area(rows)[..., None] + 1e-6)
 
@@ -45,26 +45,26 @@ def generalised_iou(one: Tensor, other: Tensor) -> Tensor:
     return shared / union - 1 + union / (area(torch.cat(corners, dim=-1)) + 1e-6)
 
 
-def clipped(boxes: Tensor, width: int, height: int) -> Tensor:
+def clip_boxes(boxes: Tensor, width: int, height: int) -> Tensor:
     x0, y0, x1, y1 = boxes.clamp(min=0).unbind(-1)
     return torch.stack([x0.clamp(max=width), y0.clamp(max=height), x1.clamp(max=width), y1.clamp(max=height)], dim=-1)
 
 
-def deltas_between(start: Tensor, end: Tensor, weights: tuple[float, float] = (10, 5)) -> Tensor:
+def encode_deltas(start: Tensor, end: Tensor, weights: tuple[float, float] = (10, 5)) -> Tensor:
     """Return the shift of the centre in box sizes and the log of the change in size, each times its weight."""
-    size = sides(start).clamp(min=1e-3)
+    size = box_wh(start).clamp(min=1e-3)
     shift = (end[..., :2] + end[..., 2:] - start[..., :2] - start[..., 2:]) / 2 / size
-    return torch.cat([shift * weights[0], (sides(end).clamp(min=1e-3) / size).log() * weights[1]], dim=-1)
+    return torch.cat([shift * weights[0], (box_wh(end).clamp(min=1e-3) / size).log() * weights[1]], dim=-1)
 
 
-def moved(start: Tensor, deltas: Tensor, weights: tuple[float, float] = (10, 5)) -> Tensor:
-    """Undo `deltas_between`."""
-    size = sides(start)
+def apply_deltas(start: Tensor, deltas: Tensor, weights: tuple[float, float] = (10, 5)) -> Tensor:
+    """Undo `encode_deltas`."""
+    size = box_wh(start)
     centre = start[..., :2] + size * (0.5 + deltas[..., :2] / weights[0])
     half = size * (deltas[..., 2:] / weights[1]).clamp(max=LARGEST_LOG_SCALE).exp() / 2
     return torch.cat([centre - half, centre + half], dim=-1)
 
 
-def take(rows: Tensor, indices: Tensor) -> Tensor:
+def batched_gather(rows: Tensor, indices: Tensor) -> Tensor:
     """Return (B, M, D) of (B, K, D) rows, at (B, M) indices."""
     return rows.gather(1, indices[..., None].expand(-1, -1, rows.shape[-1]))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rarebox.model.roi_head import Classifier, RegionHead
+from rarebox.model.roi_head import Classifier, RoIHead
 
 HIDDEN_WIDTH = 256
 
@@ -19,13 +19,13 @@ def small_trunk(width: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(width, HIDDEN_WIDTH), nn.ReLU())
 
 
-class Verdict(NamedTuple):
+class IncrementalOutput(NamedTuple):
     scores: Tensor  # (B, K, C)
     deltas: Tensor  # (B, K, 1, 4)
     left: Tensor  # (B, K, 1) the factor on the trained head's scores
 
 
-class Addition(nn.Module):
+class IncrementalHead(nn.Module):
     """A second head whose ETF is made anew, one size larger, whenever a class comes. So centres never run out.
 
     Its outcomes are the T trained classes, the A added ones, a corrected false alarm of the trained head, a region
@@ -40,7 +40,7 @@ class Addition(nn.Module):
         super().__init__()
         self.trained, self.classes = trained, max([trained, *(number + 1 for number in added)])
         classifier = Classifier(HIDDEN_WIDTH, trained + len(added) + 2, "etf")
-        self.head = RegionHead(small_trunk(width), HIDDEN_WIDTH, classifier)
+        self.head = RoIHead(small_trunk(width), HIDDEN_WIDTH, classifier)
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("columns", torch.eye(self.classes)[list(added)])
         # The proposer learned that unmarked objects are background, so added classes get a proposer of their own.
@@ -49,10 +49,10 @@ class Addition(nn.Module):
     def inputs(self, described: Tensor) -> Tensor:
         return F.normalize(described.float() - self.centre, dim=-1) * self.centre.shape[0] ** 0.5
 
-    def forward(self, described: Tensor) -> Verdict:
+    def forward(self, described: Tensor) -> IncrementalOutput:
         output = self.head(self.inputs(described))
         beliefs = output.logits.softmax(dim=-1)
         added, false_alarm = beliefs[..., self.trained : -3], beliefs[..., -3:-2]
         # Cubed, so that a class learned from five boxes takes from a common one only when it is sure.
         left = 1 - added.sum(dim=-1, keepdim=True) ** 3 - false_alarm
-        return Verdict(added @ self.columns, output.deltas, left.clamp(min=0))
+        return IncrementalOutput(added @ self.columns, output.deltas, left.clamp(min=0))

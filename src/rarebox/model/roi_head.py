@@ -74,7 +74,7 @@ class Classifier(nn.Module):
         return self.one_background(logits.float()).masked_fill(self.unknown, UNKNOWN_LOGIT)
 
 
-class RegionHead(nn.Module):
+class RoIHead(nn.Module):
     """Pooled features to class logits and box deltas. Box regression reads the feature before it is projected."""
 
     def __init__(
@@ -84,14 +84,14 @@ class RegionHead(nn.Module):
         classifier: Classifier,
         *,
         boxes_by_class: bool = False,
-        describing_layers: int = 0,
+        embed_layers: int = 0,
         shared_feature: bool = False,
         sigmoid: bool = False,
     ) -> None:
         super().__init__()
         self.trunk, self.width, self.classifier = trunk, width, classifier
         self.shared_feature, self.sigmoid = shared_feature, sigmoid
-        self.describing_layers = describing_layers
+        self.embed_layers = embed_layers
         self.dropout = nn.Dropout(0.0)
         reads = classifier.fixed.shape[1] if shared_feature else width
         self.box = nn.Linear(reads, 4 * (classifier.classes if boxes_by_class else 1))
@@ -106,10 +106,10 @@ class RegionHead(nn.Module):
 
     def describe(self, features: Tensor) -> Tensor:
         """Return a short vector for each region, which is what a model remembers of it."""
-        return self.trunk[: self.describing_layers](features).float()
+        return self.trunk[: self.embed_layers](features).float()
 
     def project(self, described: Tensor) -> Tensor:
-        return self.classifier.projector(self.trunk[self.describing_layers :](described))
+        return self.classifier.projector(self.trunk[self.embed_layers :](described))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return (R, C) scores. No margin applies here."""

@@ -15,7 +15,7 @@ from rarebox.data.loading.media_list import ImageList, ListedImage
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import ResultsWriter, spare_ids
-from rarebox.inference.predictor import Outcome, Picture
+from rarebox.inference.predictor import ImageLike, ResultOrError
 from rarebox.progress import log, track
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ LONGEST_JPEG_SIDE = 65_500
 
 
 @dataclass
-class Prediction:
+class PredictSummary:
     """What `predict` wrote."""
 
     images: int = 0
@@ -34,10 +34,10 @@ class Prediction:
     failures: list[str] = field(default_factory=list)  # one for each file that could not be read to its end
 
 
-class Recorder:
+class PredictionWriter:
     def __init__(
         self,
-        attempt: Callable[[Iterable[Picture]], Iterator[Outcome]],
+        attempt: Callable[[Iterable[ImageLike]], Iterator[ResultOrError]],
         listed: ImageList,
         results: ResultsWriter,
         drawn: Path | None,
@@ -45,7 +45,7 @@ class Recorder:
         self._attempt, self._listed, self._results = attempt, listed, results
         self._names = FreeNames(drawn) if drawn else None
         self._spare_ids = spare_ids(entry.id for entry in listed.entries)
-        self.summary = Prediction()
+        self.summary = PredictSummary()
 
     def _fail(self, error: RareboxError) -> None:
         log.warning(str(error))

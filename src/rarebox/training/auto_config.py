@@ -15,13 +15,13 @@ DETECTIONS = (100, 600)
 MOST_ENLARGEMENT = {"whole": 3.0, "tile": 1.25}
 
 
-def with_room(settings: Settings, dataset: Dataset) -> Settings:
+def auto_max_detections(settings: Settings, dataset: Dataset) -> Settings:
     """Return the settings with room for the detections of a crowded image."""
     crowded = np.quantile([len(sample.labels) for sample in dataset.samples], 0.99, method="lower")
     return replace(settings, max_detections=settings.max_detections or int(np.clip(1.5 * crowded, *DETECTIONS)))
 
 
-def with_sizes(settings: Settings, dataset: Dataset, patch: int) -> Settings:
+def auto_image_size(settings: Settings, dataset: Dataset, patch: int) -> Settings:
     """Return the settings with an image size, and with a tile size if small objects would vanish without one."""
     long_sides = np.array([max(sample.size_wh) for sample in dataset.samples])
     aspect = float(np.median([min(sample.size_wh) for sample in dataset.samples] / long_sides))

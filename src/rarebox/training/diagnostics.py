@@ -6,17 +6,19 @@ from typing import Any
 import torch
 
 from rarebox.geometry.statistics import class_means, cosines
-from rarebox.training.roi.criterion import Census, HeadObjective
-from rarebox.training.roi.table import RegionTable
+from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
+from rarebox.training.roi.table import RoITable
 
 MOST_CLASSES = 40
 
 
 @torch.no_grad()
-def geometry_of(objective: HeadObjective, table: RegionTable, census: Census, classes: Sequence[str]) -> dict[str, Any]:
+def geometry_of(
+    objective: HeadCriterion, table: RoITable, counts: ClassCounts, classes: Sequence[str]
+) -> dict[str, Any]:
     """Return `geometry.json`. Of many classes it takes some from the commonest to the rarest."""
     count, head = len(classes), objective.head.eval()
-    by_size = census.boxes[:-1].argsort(descending=True, stable=True)
+    by_size = counts.boxes[:-1].argsort(descending=True, stable=True)
     shown = by_size[torch.linspace(0, count - 1, min(count, MOST_CLASSES)).round().long()]
     rows = torch.cat([shown, torch.tensor([count])])
     centres = head.classifier.centres.cpu()[rows]
@@ -29,7 +31,7 @@ def geometry_of(objective: HeadObjective, table: RegionTable, census: Census, cl
         "centre_cosines": cosines(centres, centres),
         "feature_cosines": cosines(class_means(projected, labels, count + 1)[rows], centres),
         "proposals_per_instance": (proposals / instances.clamp(min=1))[shown],
-        "prior_margins": census.margins[rows],
+        "prior_margins": counts.margins[rows],
         "learned_margins": objective.margins.cpu()[rows],
     }
     names = [*(classes[number] for number in shown.tolist()), "background"]

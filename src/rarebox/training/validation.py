@@ -7,7 +7,7 @@ import torch
 
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
-from rarebox.evaluation.matching import FALSE_ALARM, HIT, ranked_outcomes
+from rarebox.evaluation.matching import FP, TP, ranked_outcomes
 from rarebox.evaluation.per_class import pair_by_class
 from rarebox.inference.predictor import Model
 from rarebox.progress import track
@@ -45,11 +45,11 @@ def f1_curve(dataset: Dataset, found: list[Detections], classes: Collection[str]
         [np.zeros(0), *(ranked_outcomes(boxes, np.array([0.5]), "coco")[0][0] for boxes in chosen)]
     )
     order, count = np.argsort(-scores, kind="stable"), sum(boxes.count for boxes in chosen)
-    hits, false_alarms = (outcomes[order] == HIT).cumsum(), (outcomes[order] == FALSE_ALARM).cumsum()
+    hits, false_alarms = (outcomes[order] == TP).cumsum(), (outcomes[order] == FP).cumsum()
     return scores[order], 2 * hits / np.maximum(hits + false_alarms + count, 1), count
 
 
-def usual_thresholds(counts: Mapping[str, int], preset: str) -> dict[str, float]:
+def default_thresholds(counts: Mapping[str, int], preset: str) -> dict[str, float]:
     """Return each class's threshold from its number of boxes. A class of one or two scores its other objects low."""
 
     def usual(boxes: int) -> float:

@@ -16,10 +16,10 @@ from torchvision.ops.poolers import LevelMapper
 
 from rarebox import RareboxError
 from rarebox.model.device import full_precision
-from rarebox.model.rcnn.fpn import STRIDES, Decoupler, Pyramid, PyramidBackbone
+from rarebox.model.rcnn.fpn import STRIDES, GradientDecoupledLayer, Pyramid, ResNetFPN
 from rarebox.model.rcnn.resnet import FrozenNormResNet
-from rarebox.model.rcnn.roi_align import AlignPooler
-from rarebox.model.rcnn.rpn import RegionProposer, anchors_of
+from rarebox.model.rcnn.roi_align import MultiScaleRoIAlign
+from rarebox.model.rcnn.rpn import RPN, anchors_of
 from rarebox.model.rcnn.winograd import winograd
 
 FACTS = {"name": "net", "mean": [0.5] * 3, "std": [0.25] * 3}
@@ -71,7 +71,7 @@ def test_winograd_is_a_convolution(size):
 
 
 def test_the_pyramid_is_torchvisions():
-    ours = PyramidBackbone(FrozenNormResNet(timm.create_model("test_resnet"), FACTS))
+    ours = ResNetFPN(FrozenNormResNet(timm.create_model("test_resnet"), FACTS))
     theirs = ops.FeaturePyramidNetwork(ours.resnet.widths, 256, ops.feature_pyramid_network.LastLevelMaxPool())
     for own, other in zip([*ours.laterals, *ours.outputs], [*theirs.inner_blocks, *theirs.layer_blocks], strict=True):
         other[0].load_state_dict(own.state_dict())
@@ -99,12 +99,12 @@ def test_pooling_is_torchvisions_roi_align_on_the_level_that_it_picks():
         ops.roi_align(maps[n], list(boxes), 7, 1 / STRIDES[n], 2, aligned=True) * (levels == n).view(-1, 1, 1, 1)
         for n in range(4)
     )
-    found = AlignPooler()(Pyramid.of(maps), boxes).view(-1, 7, 7, 2).permute(0, 3, 1, 2)
+    found = MultiScaleRoIAlign()(Pyramid.of(maps), boxes).view(-1, 7, 7, 2).permute(0, 3, 1, 2)
     assert_same_with_gradients(found, wanted, maps)
 
 
 def test_the_proposer_at_chosen_anchors_equals_its_convolution_everywhere():
-    proposer, maps = RegionProposer(), random_maps(20, 35)
+    proposer, maps = RPN(), random_maps(20, 35)
     logits, deltas = proposer.everywhere(Pyramid.of(maps))
     chosen = torch.stack([torch.randperm(logits.shape[1]) for _ in range(2)])
     wanted = torch.cat([logits[..., None], deltas], dim=-1).take_along_dim(chosen[..., None], dim=1)
@@ -115,7 +115,7 @@ def test_the_proposer_at_chosen_anchors_equals_its_convolution_everywhere():
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("side", [24, 112])
 def test_proposals_are_torchvisions(training, side):
-    proposer, pyramid = RegionProposer().train(training), Pyramid.of(random_maps(side, side))
+    proposer, pyramid = RPN().train(training), Pyramid.of(random_maps(side, side))
     counts = {"training": 2000, "testing": 1000}, {"training": 1000, "testing": 1000}
     theirs = RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, *counts, 0.7).train(training)
     theirs.min_size = 1e-9
@@ -134,7 +134,7 @@ def test_proposals_are_torchvisions(training, side):
 
 
 def test_the_decoupler_scales_the_gradient_and_not_the_features():
-    layer, cells = Decoupler(), torch.randn(1, 4, 256, requires_grad=True)
+    layer, cells = GradientDecoupledLayer(), torch.randn(1, 4, 256, requires_grad=True)
     layer.gradient_scale = 0.75
     passed = layer(Pyramid(cells, [(2, 2)])).cells
     passed.sum().backward()

@@ -26,7 +26,7 @@ DOCS = Path(__file__).parents[3] / "docs" / "export.md"
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, scenes, tiny):
     """One export with every optional part, since each takes long: two heads, and a class from `add`."""
-    folder, traces, trace = tmp_path_factory.mktemp("exported"), [], trace.trace
+    folder, traces, original = tmp_path_factory.mktemp("exported"), [], trace.trace
     rarebox.train(scenes.base, scenes.shots, out=folder / "first", method="retentive", **tiny)
     gears = write_scenes(folder / "gears.json", [["gear"]] * 4, ["gear"], 112)
     rarebox.add(folder / "first", gears, out=folder / "model", effort=0.2)
@@ -34,7 +34,7 @@ def exported(tmp_path_factory, scenes, tiny):
     card["thresholds"] = {"disc": 0.05, "star": 0.1, "triangle": 0.02, "gear": 0.15}
     (folder / "model" / "model.json").write_text(json.dumps(card))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trace, "trace", lambda *given: traces.append(trace(*given)) or copy.deepcopy(traces[0]))
+        patch.setattr(trace, "trace", lambda *given: traces.append(original(*given)) or copy.deepcopy(traces[0]))
         file = rarebox.export(folder / "model", out=folder / "model.onnx")
     photo = Image.open(scenes.test.parent / "test" / "test-000.png").resize((301, 187))
     return SimpleNamespace(file=file, model=folder / "model", other=folder / "first", traced=traces[0], photo=photo)

@@ -9,14 +9,14 @@ from PIL import Image
 
 from rarebox.config.settings import settings_from
 from rarebox.data.dataset import Dataset, Sample
-from rarebox.data.transforms import WorkingSize
+from rarebox.data.transforms import ResizeSpec
 from rarebox.training.augment.mosaic import collage
-from rarebox.training.augment.plan import Budget, plan_views
-from rarebox.training.augment.views import Labeller, Marks, Piece, View
-from rarebox.training.auto_config import with_room, with_sizes
+from rarebox.training.augment.plan import ViewBudget, plan_views
+from rarebox.training.augment.views import Crop, TargetEncoder, Targets, View
+from rarebox.training.auto_config import auto_image_size, auto_max_detections
 from rarebox.training.frozen.dense_loss import cell_targets
-from rarebox.training.frozen.extract_rois import keep_shares
-from rarebox.training.roi.table import fair_sample, label_regions, untrusted_views
+from rarebox.training.frozen.extract_rois import keep_rates
+from rarebox.training.roi.table import balanced_subsample, label_regions, partially_labelled_views
 from rarebox.training.subsets import subset
 
 
@@ -36,7 +36,7 @@ def red_box(tmp_path):
 
 def assert_boxes_cover_the_red(view):
     pixels, drawn = view.render().astype(int), np.zeros(view.size_wh[::-1], dtype=bool)
-    for x0, y0, x1, y1 in Labeller(["red"], [])(view).boxes.round().int().tolist():
+    for x0, y0, x1, y1 in TargetEncoder(["red"], [])(view).boxes.round().int().tolist():
         drawn[y0:y1, x0:x1] = True
     red = pixels[..., 0] > pixels[..., 2] + 60
     assert (red & drawn).sum() / (red | drawn).sum() > 0.9
@@ -44,7 +44,7 @@ def assert_boxes_cover_the_red(view):
 
 @pytest.mark.parametrize("mirrored", [False, True])
 def test_boxes_follow_the_pixels_through_a_crop_a_resize_and_a_mirror(red_box, mirrored):
-    assert_boxes_cover_the_red(View.of(Piece(red_box, (10, 5, 150, 95), (280, 140), mirrored)))
+    assert_boxes_cover_the_red(View.of(Crop(red_box, (10, 5, 150, 95), (280, 140), mirrored)))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -56,7 +56,7 @@ def test_boxes_follow_the_pixels_into_a_collage(red_box, seed):
 
 def test_a_box_mostly_outside_the_window_and_a_crowd_are_ignored():
     one = sample([[0, 0, 20, 20], [90, 0, 130, 20], [40, 40, 60, 60], [150, 0, 170, 20]], "abab", crowd=[2])
-    marks = Labeller("ab", "")(View.of(Piece(one, (0, 0, 100, 100), (100, 100))))
+    marks = TargetEncoder("ab", "")(View.of(Crop(one, (0, 0, 100, 100), (100, 100))))
     assert marks.boxes.tolist() == [[0, 0, 20, 20]]
     assert marks.ignored.tolist() == [[90, 0, 100, 20], [40, 40, 60, 60]]
 
@@ -67,12 +67,17 @@ def test_a_box_mostly_outside_the_window_and_a_crowd_are_ignored():
 )
 def test_a_class_may_be_unmarked_where_its_source_does_not_label_it_or_gives_a_few_shots(labels, labelled, expected):
     one = sample([[0, 0, 9, 9]] * len(labels), labels, labelled=labelled)
-    assert Labeller("abc", "c").open_classes(View.of(Piece(one, (0, 0, 200, 100), (200, 100)))).tolist() == expected
+    assert (
+        TargetEncoder("abc", "c").not_exhaustive_classes(View.of(Crop(one, (0, 0, 200, 100), (200, 100)))).tolist()
+        == expected
+    )
 
 
 def marks_of(boxes, ignored=()):
     boxes = torch.tensor(boxes, dtype=torch.float).view(-1, 4)
-    return Marks(boxes, torch.zeros(len(boxes), dtype=torch.long), torch.tensor(ignored).view(-1, 4), torch.ones(1) < 0)
+    return Targets(
+        boxes, torch.zeros(len(boxes), dtype=torch.long), torch.tensor(ignored).view(-1, 4), torch.ones(1) < 0
+    )
 
 
 def test_an_image_with_no_boxes_is_all_background():
@@ -99,7 +104,11 @@ def test_the_smallest_box_still_has_a_cell():
 
 def test_a_fair_sample_keeps_small_groups_whole():
     groups = torch.tensor([0] * 100 + [1] * 3 + [2] * 50)
-    assert torch.bincount(groups[fair_sample(groups, 23, torch.Generator().manual_seed(0))]).tolist() == [10, 3, 10]
+    assert torch.bincount(groups[balanced_subsample(groups, 23, torch.Generator().manual_seed(0))]).tolist() == [
+        10,
+        3,
+        10,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -116,21 +125,21 @@ def test_a_fair_sample_keeps_small_groups_whole():
 )
 def test_sizes_follow_from_the_boxes(size_wh, side, image_size, tile):
     data = Dataset([sample([0, 0, side, side], "a", size_wh)], ("a",))
-    sized = with_sizes(settings_from({}), data, 14)
+    sized = auto_image_size(settings_from({}), data, 14)
     assert (sized.image_size, sized.tile) == (image_size, tile)
 
 
 @pytest.mark.parametrize(("boxes", "room"), [(3, 100), (200, 300), (2000, 600)])
 def test_crowded_data_gets_more_detections(boxes, room):
     data = Dataset([sample([[0, 0, 9, 9]] * boxes, "a" * boxes)], ("a",))
-    assert with_room(settings_from({}), data).max_detections == room
+    assert auto_max_detections(settings_from({}), data).max_detections == room
 
 
 def test_every_rare_box_gets_a_tile_whatever_the_budget():
     boxes = [[x, y, x + 20, y + 20] for x in range(100, 2000, 600) for y in range(100, 2000, 600)]
     data = Dataset([sample(boxes, "b" * 5 + "a" * 11, (2000, 2000))], ("a", "b"))
-    groups, _ = plan_views(data, {"b"}, WorkingSize(448, multiple=14), 358, Budget(0, 1, 0, 0))
-    labels = torch.cat([Labeller("ab", "b")(view).labels for group in groups for view in group])
+    groups, _ = plan_views(data, {"b"}, ResizeSpec(448, multiple=14), 358, ViewBudget(0, 1, 0, 0))
+    labels = torch.cat([TargetEncoder("ab", "b")(view).labels for group in groups for view in group])
     assert (labels == 1).sum() == 5
 
 
@@ -148,15 +157,15 @@ def test_the_subsets_of_two_stage_methods():
 
 def test_only_the_largest_classes_lose_regions():
     expected = torch.tensor([1000.0, 10, 100, 0])
-    assert (keep_shares(expected, 170) * expected).tolist() == pytest.approx([80, 10, 80, 0])
-    assert keep_shares(expected, 5000).tolist() == [1] * 4
+    assert (keep_rates(expected, 170) * expected).tolist() == pytest.approx([80, 10, 80, 0])
+    assert keep_rates(expected, 5000).tolist() == [1] * 4
 
 
 def test_sources_that_each_label_their_own_classes_still_teach_background():
     is_novel = torch.tensor([False, False, True])
     base, shots, only_first, only_second = [0, 0, 1], [1, 1, 1], [0, 1, 1], [1, 0, 1]
-    assert untrusted_views(torch.tensor([base, base, shots]).bool(), is_novel).tolist() == [False, False, True]
-    assert not untrusted_views(torch.tensor([only_first, only_second, shots]).bool(), is_novel).any()
+    assert partially_labelled_views(torch.tensor([base, base, shots]).bool(), is_novel).tolist() == [False, False, True]
+    assert not partially_labelled_views(torch.tensor([only_first, only_second, shots]).bool(), is_novel).any()
 
 
 def test_a_class_that_colours_its_whole_image_leaves_some_background():

@@ -7,7 +7,7 @@ from PIL import Image
 import rarebox
 from rarebox.data.loading.load import load_dataset
 from rarebox.model.serialization import load_detector
-from rarebox.training.augment.views import Piece, View
+from rarebox.training.augment.views import Crop, View
 from rarebox.training.frozen import spill_buffer
 from rarebox.training.frozen.feature_cache import FeatureCache
 
@@ -23,7 +23,7 @@ def features(tmp_path, tiny_model, monkeypatch):
 
     def read(samples, side=64):
         passes.clear()
-        views = [View.of(Piece(sample, (0, 0, *sample.size_wh), (side, side))) for sample in samples]
+        views = [View.of(Crop(sample, (0, 0, *sample.size_wh), (side, side))) for sample in samples]
         return torch.stack([found for _, found in FeatureCache(backbone, CPU).read(views)]), len(passes)
 
     read.backbone = backbone

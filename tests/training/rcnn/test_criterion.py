@@ -15,12 +15,12 @@ from torchvision.ops import box_iou
 from rarebox.config.methods import Stage, stages_of
 from rarebox.config.settings import settings_from
 from rarebox.data.dataset import Dataset, Sample
-from rarebox.training.augment.views import Labeller, Piece
+from rarebox.training.augment.views import Crop, TargetEncoder
 from rarebox.training.engine import distributed
 from rarebox.training.rcnn.batches import Batches, training_sizes
 from rarebox.training.rcnn.matcher import draw, match, spread
-from rarebox.training.rcnn.mpsr import closeups_of
-from rarebox.training.rcnn.summarise import surveyed
+from rarebox.training.rcnn.mpsr import object_pyramids_of
+from rarebox.training.rcnn.summarise import select_images
 from rarebox.training.rcnn.trainer import schedule_of
 
 
@@ -80,8 +80,8 @@ def test_the_schedule_is_the_papers_and_effort_scales_all_of_it():
     full, tenth = (schedule_of(settings_from({"preset": "paper", "effort": e}), Stage("s")) for e in (1.0, 0.1))
     assert (full.steps, tenth.steps) == (20_000, 2_000)
     rates = pytest.approx([0.01, 0.02, 0.02, 0.002, 0.0002])
-    assert [full.rate_at(step) for step in (99, 199, 11_999, 12_000, 16_000)] == rates
-    assert [tenth.rate_at(step) for step in (9, 19, 1_199, 1_200, 1_600)] == rates
+    assert [full.lr_at(step) for step in (99, 199, 11_999, 12_000, 16_000)] == rates
+    assert [tenth.lr_at(step) for step in (9, 19, 1_199, 1_200, 1_600)] == rates
     assert [size.short_side for size in training_sizes(1333, (480, 800))] == list(range(480, 801, 32))
     assert [size.short_side for size in training_sizes(333, (768, 800))] == [192, 200]
 
@@ -94,7 +94,7 @@ def test_defrcns_gradient_scale_in_tuning_can_be_set():
 @pytest.fixture
 def batches(tmp_path):
     samples = [white_box(tmp_path, (n, 8, 30, 40), size) for n in range(4) for size in ((90, 60), (60, 90))]
-    return Batches(samples, np.ones(8), training_sizes(200, (480, 800)), 5, 2, [], Labeller(["box"], []), seed=0)
+    return Batches(samples, np.ones(8), training_sizes(200, (480, 800)), 5, 2, [], TargetEncoder(["box"], []), seed=0)
 
 
 def test_boxes_follow_the_flips_and_sizes_of_their_images(batches):
@@ -109,7 +109,7 @@ def test_boxes_follow_the_flips_and_sizes_of_their_images(batches):
 
 def test_processes_share_the_same_batches_and_every_image_counts_the_same(batches, monkeypatch):
     whole, shares = list(islice(batches.pieces(0), 3))[2], []
-    monkeypatch.setattr(distributed, "size", lambda: 2)
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
     for rank in range(2):
         monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
         shares += next(batches.pieces(2))
@@ -122,8 +122,8 @@ def test_processes_share_the_same_batches_and_every_image_counts_the_same(batche
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("box", [(30, 10, 50, 50), (0, 0, 20, 40), (70, 20, 90, 60)])
 def test_a_closeup_has_its_object_in_the_middle(tmp_path, box, mirrored):
-    piece = Piece(white_box(tmp_path, box, (90, 60)), (0, 0, 90, 60), (90, 60), mirrored)
-    closeups = closeups_of([piece], [32, 64], {"box": 7}, random.Random(0))
+    piece = Crop(white_box(tmp_path, box, (90, 60)), (0, 0, 90, 60), (90, 60), mirrored)
+    closeups = object_pyramids_of([piece], [32, 64], {"box": 7}, random.Random(0))
     assert closeups.labels.tolist() == [7]
     for side, pixels in zip((32, 64), closeups.pixels, strict=True):
         ys, xs = (pixels[0, :, :, 0] > 200).nonzero().T / side
@@ -134,5 +134,5 @@ def test_a_closeup_has_its_object_in_the_middle(tmp_path, box, mirrored):
 def test_a_bounded_survey_takes_the_novel_images_and_every_class():
     samples = [*(sample_of("common") for _ in range(50)), *map(sample_of, ["less"] * 9 + ["rare"] * 5)]
     samples[0] = replace(samples[0], crowd=np.ones(1, dtype=bool))
-    chosen = surveyed(Dataset(samples, ("common", "less", "rare")), {"rare"}, most=12)
+    chosen = select_images(Dataset(samples, ("common", "less", "rare")), {"rare"}, most=12)
     assert sorted(sample.labels[0] for sample in chosen) == ["common"] * 4 + ["less"] * 3 + ["rare"] * 5

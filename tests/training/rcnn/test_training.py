@@ -15,11 +15,11 @@ from rarebox.config.settings import settings_from
 from rarebox.data.loading.training_data import load_training_data
 from rarebox.model import build, device
 from rarebox.training.engine import loop
-from rarebox.training.engine.run_dir import Run
-from rarebox.training.pipeline import untrained
-from rarebox.training.rcnn.criterion import DetectorObjective
+from rarebox.training.engine.run_dir import RunDir
+from rarebox.training.pipeline import init_model
+from rarebox.training.rcnn.criterion import DetectorCriterion
 from rarebox.training.rcnn.trainer import PaperTrainer
-from rarebox.training.roi.criterion import Census
+from rarebox.training.roi.criterion import ClassCounts
 from rarebox.training.subsets import subset
 
 TINY = {"preset": "paper", "image_size": 64, "steps": 1, "batch_size": 2, "regions_per_image": 16, "rate": 0.002}
@@ -47,8 +47,8 @@ def narrow_trunk(monkeypatch):
 @pytest.fixture
 def trainer_with(small, dataset, tmp_path):
     def make(folder="run", data=dataset, **values):
-        card, settings, detector = untrained(data, settings_from(small | values), {})
-        run = Run(tmp_path / folder, settings.seed)
+        card, settings, detector = init_model(data, settings_from(small | values), {})
+        run = RunDir(tmp_path / folder, settings.seed)
         run.checkpoint("any").parent.mkdir(parents=True, exist_ok=True)
         return PaperTrainer(detector, settings, data.classes, card.novel, run)
 
@@ -58,7 +58,7 @@ def trainer_with(small, dataset, tmp_path):
 def first_step(trainer, stage, dataset):
     """Return the stage's objective, with the gradients of its first images, and their losses."""
     data = subset(dataset, stage.data, trainer.labeller.novel, 0)
-    objective = DetectorObjective(trainer.detector, stage, Census.of(data, 10), 16).train()
+    objective = DetectorCriterion(trainer.detector, stage, ClassCounts.of(data, 10), 16).train()
     trainer.detector.zero_grad()
     losses = objective(next(trainer.batches(stage, data).from_step(0))[0])
     sum(losses.values()).backward()
@@ -120,7 +120,7 @@ def test_a_step_never_reads_a_value_back(trainer_with, dataset, monkeypatch):
     trainer, stage = trainer_with(), Stage("any", margins="learned", distil=True, object_pyramids=True)
     part = next(trainer.batches(stage, dataset).from_step(0))[0]
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    objective = DetectorObjective(trainer.detector.to("meta"), stage, Census.of(dataset, 10), 16).train()
+    objective = DetectorCriterion(trainer.detector.to("meta"), stage, ClassCounts.of(dataset, 10), 16).train()
     sum(objective(part).values()).backward()
 
 
@@ -130,7 +130,7 @@ def test_the_head_of_lvis_takes_a_step(trainer_with, dataset, monkeypatch):
     trainer = trainer_with(data=many)
     classifier = trainer.detector.head.classifier
     before = classifier.projector.weight.clone()
-    trainer.train(stages_of(trainer.settings)[0], many, Census.of(many, 10))
+    trainer.train(stages_of(trainer.settings)[0], many, ClassCounts.of(many, 10))
     assert classifier.centres.shape == (1231, 1280)
     assert not torch.equal(classifier.projector.weight, before)
 
@@ -138,7 +138,7 @@ def test_the_head_of_lvis_takes_a_step(trainer_with, dataset, monkeypatch):
 def test_resumed_run_matches_uninterrupted_run(trainer_with, dataset, monkeypatch):
     def weights(folder):
         trainer = trainer_with(folder, steps=3, warmup_steps=0)
-        trainer.train(stages_of(trainer.settings)[0], dataset, Census.of(dataset, 10))
+        trainer.train(stages_of(trainer.settings)[0], dataset, ClassCounts.of(dataset, 10))
         return trainer.detector.state_dict()
 
     def write_and_stop(*arguments, write=loop.write_tensors, **options):

@@ -5,25 +5,25 @@ import torch
 from torch import nn
 
 from rarebox.config.methods import Stage
-from rarebox.model.roi_head import Classifier, RegionHead
-from rarebox.training.roi.criterion import Census, HeadObjective, Regions
+from rarebox.model.roi_head import Classifier, RoIHead
+from rarebox.training.roi.criterion import ClassCounts, HeadCriterion, RoIBatch
 
-CENSUS = Census(torch.tensor([500.0, 5, 500]), torch.tensor([200, 5, 205]))
+CENSUS = ClassCounts(torch.tensor([500.0, 5, 500]), torch.tensor([200, 5, 205]))
 
 
 def new_head(**options):
     torch.manual_seed(0)
-    return RegionHead(nn.Sequential(nn.Linear(6, 16), nn.ReLU()), 16, Classifier(16, 2, "etf"), **options)
+    return RoIHead(nn.Sequential(nn.Linear(6, 16), nn.ReLU()), 16, Classifier(16, 2, "etf"), **options)
 
 
 def regions(count=30, possible=None):
     features, labels = torch.randn(count, 6, generator=torch.Generator().manual_seed(1)), torch.arange(count) % 3
-    return Regions(features, labels, torch.ones(count, 4), (labels < 2).float(), possible)
+    return RoIBatch(features, labels, torch.ones(count, 4), (labels < 2).float(), possible)
 
 
 def test_distillation_moves_the_margins_and_the_student_but_neither_centres_nor_teacher():
     head = new_head()
-    objective = HeadObjective(head, Stage("distillation", trains="head", margins="learned", distil=True), CENSUS)
+    objective = HeadCriterion(head, Stage("distillation", trains="head", margins="learned", distil=True), CENSUS)
     before = {name: value.clone() for name, value in head.state_dict().items()}
     assert torch.allclose(objective.margins, CENSUS.margins)
     optimiser = torch.optim.SGD(objective.parameters(), 0.1, weight_decay=0.01)
@@ -40,14 +40,14 @@ def test_distillation_moves_the_margins_and_the_student_but_neither_centres_nor_
 @pytest.mark.parametrize("shared", [False, True])
 def test_box_regression_reads_the_projected_feature_only_in_that_ablation(shared):
     head = new_head(shared_feature=shared)
-    HeadObjective(head, Stage("prior"), CENSUS)(regions())["box"].backward()
+    HeadCriterion(head, Stage("prior"), CENSUS)(regions())["box"].backward()
     assert (head.classifier.projector.weight.grad is not None) == shared
 
 
 def test_margins_apply_in_training_only():
     head = new_head()
     head.trunk[0].weight.data.zero_(), head.trunk[0].bias.data.zero_()
-    objective = HeadObjective(head, Stage("prior", margins="prior"), CENSUS)
+    objective = HeadCriterion(head, Stage("prior", margins="prior"), CENSUS)
     assert objective(regions(3))["class"].item() == pytest.approx((2 * math.log(2.01) + math.log(201)) / 3)
     assert head.probabilities(head(torch.ones(1, 6)).logits)[0].tolist() == pytest.approx([1 / 3, 1 / 3])
 
@@ -57,16 +57,16 @@ def test_an_unmarked_region_teaches_only_when_the_head_is_sure_of_it(odds, loss)
     head = new_head()
     head.trunk[0].weight.data.zero_(), head.trunk[0].bias.data.zero_()
     batch = regions(1, possible=torch.tensor([[-1.0, odds, 0.0]]))
-    assert HeadObjective(head, Stage("joint"), CENSUS)(batch)["class"].item() == pytest.approx(loss)
+    assert HeadCriterion(head, Stage("joint"), CENSUS)(batch)["class"].item() == pytest.approx(loss)
 
 
 def test_a_base_stage_never_scores_the_novel_classes():
     head = new_head()
-    HeadObjective(head, Stage("base", data="base"), Census(torch.tensor([500.0, 0, 500]), CENSUS.images))
+    HeadCriterion(head, Stage("base", data="base"), ClassCounts(torch.tensor([500.0, 0, 500]), CENSUS.images))
     assert head.probabilities(head(regions().features).logits)[:, 1].max() == 0
 
 
 def test_tuning_the_last_layers_leaves_the_trunk_alone():
-    objective = HeadObjective(new_head(), Stage("tuning", trains="last layers"), CENSUS)
+    objective = HeadCriterion(new_head(), Stage("tuning", trains="last layers"), CENSUS)
     learning = {name for name, weight in objective.named_parameters() if weight.requires_grad}
     assert learning == {"head.classifier.projector.weight", "head.box.weight", "head.box.bias"}

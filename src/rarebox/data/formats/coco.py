@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rarebox.data.dataset import Problem, Sample
-from rarebox.data.formats.raw import Boxes, Entry, Reading
+from rarebox.data.formats.raw import BoxColumns, ImageRecord, RawAnnotations
 from rarebox.data.formats.shapes import extent
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief
@@ -48,14 +48,14 @@ def recognises(document: Any) -> bool:
     return "images" in document and ("categories" in document or not annotations or bool(has_rows))
 
 
-def read(path: Path, document: dict[str, Any]) -> Reading:
+def read(path: Path, document: dict[str, Any]) -> RawAnnotations:
     """Read a document that was parsed with `compact`."""
     categories = as_records(document.get("categories") or [], path, "categories")
     names, name_of = _names(path, categories)
     entries, entry_of = _entries(path, as_records(document["images"], path, "images"), names, name_of)
     rows = document.pop("annotations", None)
     boxes = _boxes(path, [] if rows is None else rows, entry_of, name_of)
-    reading = Reading("coco", path, entries, names, boxes, has_labels=rows is not None)
+    reading = RawAnnotations("coco", path, entries, names, boxes, has_labels=rows is not None)
     counts = np.bincount(boxes.label, minlength=len(names))
     # Roboflow may give its empty parent category the name of a real one, whose id must win.
     for category in sorted(categories, key=lambda c: counts[name_of[c["id"]]] == 0):
@@ -94,18 +94,18 @@ def _names(path: Path, categories: list[dict[str, Any]]) -> tuple[list[str], dic
 
 def _entries(
     path: Path, images: list[dict[str, Any]], names: list[str], name_of: dict[Any, int]
-) -> tuple[list[Entry], dict[Any, int]]:
+) -> tuple[list[ImageRecord], dict[Any, int]]:
     def named(image: dict[str, Any], key: str) -> frozenset[str]:
         ids = image.get(key) or []
         if not isinstance(ids, list):
             raise RareboxError(f"{path}: `{key}` of image {brief(image['id'])} should be a list of category ids.")
         return frozenset(names[index] for index in _indexes(path, ids, name_of, f"`{key}`", "categories"))
 
-    entries: list[Entry] = []
+    entries: list[ImageRecord] = []
     index_of: dict[Any, int] = {}
     for image in images:
         key = _id(image, path, "image")
-        entry = Entry(path, _references(image), as_size(image.get("width"), image.get("height"), path), key)
+        entry = ImageRecord(path, _references(image), as_size(image.get("width"), image.get("height"), path), key)
         if "neg_category_ids" in image or "not_exhaustive_category_ids" in image:
             entry.absent = named(image, "neg_category_ids")
             entry.not_exhaustive = named(image, "not_exhaustive_category_ids")
@@ -137,7 +137,7 @@ def _indexes(path: Path, ids: list[Any], index_of: dict[Any, int], holder: str, 
     return np.array([index_of.get(key, by_text[str(key)]) for key in ids], np.intp)
 
 
-def _boxes(path: Path, rows: Any, entry_of: dict[Any, int], name_of: dict[Any, int]) -> Boxes:
+def _boxes(path: Path, rows: Any, entry_of: dict[Any, int], name_of: dict[Any, int]) -> BoxColumns:
     def column(index: int) -> list[Any]:
         return list(map(itemgetter(index), rows))
 
@@ -152,7 +152,7 @@ def _boxes(path: Path, rows: Any, entry_of: dict[Any, int], name_of: dict[Any, i
         xyxy[:, 2:] += xyxy[:, :2]
     degrees = column(DEGREES)
     angle = np.radians([as_number(value or 0, path, "a `rotation`") for value in degrees]) if any(degrees) else None
-    return Boxes(owner, label, xyxy, _flags(column(CROWD)), _flags(column(DIFFICULT)), area, angle)
+    return BoxColumns(owner, label, xyxy, _flags(column(CROWD)), _flags(column(DIFFICULT)), area, angle)
 
 
 def _bboxes(path: Path, rows: list[Row], bboxes: list[Any]) -> NDArray[np.float64]:
@@ -187,7 +187,7 @@ def _flags(values: list[Any]) -> NDArray[np.bool_]:
     return flags
 
 
-def _look_like_corners(boxes: Boxes, entries: list[Entry]) -> bool:
+def _look_like_corners(boxes: BoxColumns, entries: list[ImageRecord]) -> bool:
     starts, sides = boxes.xyxy[:, :2], boxes.xyxy[:, 2:] - boxes.xyxy[:, :2]
     if len(boxes) < 5 or not (sides > starts).all():
         return False

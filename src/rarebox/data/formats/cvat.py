@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
 from rarebox.data.dataset import Sample
-from rarebox.data.formats.raw import Draft, Reading
+from rarebox.data.formats.raw import AnnotationBuilder, RawAnnotations
 from rarebox.data.formats.shapes import Shape, add_shapes, extent, turned_box, turned_ellipse
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
@@ -23,8 +23,8 @@ def subsets(root: Element) -> set[str]:
     return {element.get("subset", "") for element in root if element.tag in ("image", "track")}
 
 
-def read(path: Path, root: Element, chosen_subsets: Collection[str] | None = None) -> Reading:
-    draft = Draft("cvat", path)
+def read(path: Path, root: Element, chosen_subsets: Collection[str] | None = None) -> RawAnnotations:
+    draft = AnnotationBuilder("cvat", path)
     for image in [*root.findall("image"), *_frames(path, root)]:
         name, subset = image.get("name"), image.get("subset", "")
         if chosen_subsets is not None and subset not in chosen_subsets:
@@ -53,7 +53,7 @@ def _frames(path: Path, root: Element) -> list[Element]:
     return [frames[key] for key in sorted(frames)]
 
 
-def _shapes(draft: Draft, image: Element, where: str) -> Iterator[Shape]:
+def _shapes(draft: AnnotationBuilder, image: Element, where: str) -> Iterator[Shape]:
     for element in image:
         if element.tag in OPEN_SHAPES:
             draft.skip_shape(as_name(element.get("label"), where), element.tag)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rarebox.data.dataset import Sample
-from rarebox.data.formats.raw import Draft
+from rarebox.data.formats.raw import AnnotationBuilder
 from rarebox.data.formats.shapes import Shape, add_shapes, around, extent
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief
@@ -19,7 +19,7 @@ def recognises(document: Any) -> bool:
     return isinstance(document, dict) and "shapes" in document
 
 
-def read_into(draft: Draft, path: Path, document: dict[str, Any]) -> None:
+def read_into(draft: AnnotationBuilder, path: Path, document: dict[str, Any]) -> None:
     image = document.get("imagePath")
     size = as_size(document.get("imageWidth"), document.get("imageHeight"), path)
     draft.add_image(path, [image if isinstance(image, str) else "", path.stem], size)

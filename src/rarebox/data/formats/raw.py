@@ -16,7 +16,7 @@ FILE_PER_IMAGE: tuple[Format, ...] = ("voc", "labelme", "yolo")
 
 
 @dataclass(slots=True)
-class Entry:
+class ImageRecord:
     """One image. The fields after `references` are filled in as they become known."""
 
     file: Path  # the annotation file that speaks of it
@@ -32,7 +32,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Boxes:
+class BoxColumns:
     """Columns, so that a million boxes are repaired by a few array operations."""
 
     owner: NDArray[np.intp]  # (N,) index of the entry
@@ -46,19 +46,19 @@ class Boxes:
     def __len__(self) -> int:
         return len(self.owner)
 
-    def __getitem__(self, rows: NDArray[Any]) -> "Boxes":
-        return Boxes(**{name: column[rows] for name, column in vars(self).items() if column is not None})
+    def __getitem__(self, rows: NDArray[Any]) -> "BoxColumns":
+        return BoxColumns(**{name: column[rows] for name, column in vars(self).items() if column is not None})
 
 
 @dataclass
-class Reading:
+class RawAnnotations:
     """One COCO or CVAT file, or all the VOC, YOLO or LabelMe files of a folder."""
 
     format: Format
     file: Path
-    entries: list[Entry]
+    entries: list[ImageRecord]
     names: list[str]
-    boxes: Boxes
+    boxes: BoxColumns
     problems: list[Problem] = field(default_factory=list)
     category_ids: dict[str, int | str] = field(default_factory=dict)
     frequencies: dict[str, str] = field(default_factory=dict)
@@ -77,30 +77,32 @@ class Reading:
         self.boxes = replace(boxes, owner=(mask.cumsum() - 1)[boxes.owner])
         self.entries = list(compress(self.entries, wanted))
 
-    def report(self, kind: str, entry: Entry, message: str, lost: Sequence[str] = (), fatal: bool = False) -> None:
+    def report(
+        self, kind: str, entry: ImageRecord, message: str, lost: Sequence[str] = (), fatal: bool = False
+    ) -> None:
         self.problems.append(_problem(entry, self.format, kind, message, lost, fatal))
 
 
 def _problem(
-    entry: Entry, format: Format, kind: str, message: str, lost: Sequence[str], fatal: bool = False
+    entry: ImageRecord, format: Format, kind: str, message: str, lost: Sequence[str], fatal: bool = False
 ) -> Problem:
     text = message if format in FILE_PER_IMAGE else f"{entry.references[0]}: {message}"
     return Problem(kind, str(entry.file), text, tuple(lost), fatal)
 
 
-class Draft:
+class AnnotationBuilder:
     """A reading that grows by one image or one box at a time."""
 
     def __init__(self, format: Format, file: Path) -> None:
         self.format: Format = format
         self.file = file
-        self.entries: list[Entry] = []
+        self.entries: list[ImageRecord] = []
         self.problems: list[Problem] = []
         self._indexes: dict[str, int] = {}
         self._rows: list[tuple[float, ...]] = []
 
     def add_image(self, file: Path, references: Sequence[str], size_wh: tuple[int, int] | None) -> None:
-        self.entries.append(Entry(file, tuple(r.replace("\\", "/") for r in references if r), size_wh))
+        self.entries.append(ImageRecord(file, tuple(r.replace("\\", "/") for r in references if r), size_wh))
 
     def add_box(self, name: str, xyxy: Sequence[float], crowd: bool = False, difficult: bool = False) -> None:
         """Add a box to the latest image."""
@@ -111,8 +113,8 @@ class Draft:
         message = f"a {shape} of {name!r} encloses nothing, and is left out."
         self.problems.append(_problem(self.entries[-1], self.format, "not-a-box", message, [name]))
 
-    def finish(self) -> Reading:
+    def finish(self) -> RawAnnotations:
         table = np.array(self._rows, dtype=np.float64).reshape(-1, 8)
         owner, label = table[:, :2].T.astype(np.intp)
-        boxes = Boxes(owner, label, table[:, 4:].copy(), table[:, 2] > 0, table[:, 3] > 0)
-        return Reading(self.format, self.file, self.entries, list(self._indexes), boxes, self.problems)
+        boxes = BoxColumns(owner, label, table[:, 4:].copy(), table[:, 2] > 0, table[:, 3] > 0)
+        return RawAnnotations(self.format, self.file, self.entries, list(self._indexes), boxes, self.problems)

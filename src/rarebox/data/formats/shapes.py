@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rarebox.data.formats.raw import Draft
+from rarebox.data.formats.raw import AnnotationBuilder
 
 Xyxy = tuple[float, float, float, float]
 
@@ -43,7 +43,7 @@ class Shape:
     group: str | None  # outlines of one class in one group are the visible pieces of one object
 
 
-def add_shapes(draft: Draft, shapes: Iterable[Shape]) -> None:
+def add_shapes(draft: AnnotationBuilder, shapes: Iterable[Shape]) -> None:
     """Add one box for each object to the draft's latest image."""
     objects: dict[object, list[Shape]] = {}
     for index, shape in enumerate(shapes):

@@ -4,7 +4,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
 from rarebox.data.dataset import Sample
-from rarebox.data.formats.raw import Draft
+from rarebox.data.formats.raw import AnnotationBuilder
 from rarebox.data.formats.shapes import Xyxy, extent, turned_rectangle
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
@@ -16,7 +16,7 @@ def recognises(root: Element) -> bool:
     return root.tag.lower() == "annotation"
 
 
-def read_into(draft: Draft, path: Path, root: Element) -> None:
+def read_into(draft: AnnotationBuilder, path: Path, root: Element) -> None:
     size = as_size(root.findtext("size/width"), root.findtext("size/height"), path)
     draft.add_image(path, [(root.findtext("filename") or "").strip(), path.stem], size)
     objects = list(root.iter("object"))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rarebox.data.dataset import Sample
-from rarebox.data.formats.raw import Draft
+from rarebox.data.formats.raw import AnnotationBuilder
 from rarebox.data.formats.shapes import around, extent
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.errors import RareboxError
@@ -23,7 +23,7 @@ def looks_like_row(line: str) -> bool:
     return len(fields) > 3 and all(map(_NUMBER.fullmatch, fields[1:]))
 
 
-def read_into(draft: Draft, path: Path, config: YoloConfig | None) -> None:
+def read_into(draft: AnnotationBuilder, path: Path, config: YoloConfig | None) -> None:
     draft.add_image(path, [path.stem], None)
     for number, line in enumerate(read_lines(path), 1):
         fields = line.partition("#")[0].split()

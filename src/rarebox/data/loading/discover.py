@@ -8,7 +8,7 @@ from pathlib import Path
 from rarebox.data.dataset import Problem
 from rarebox.data.formats import coco, cvat, yolo, yolo_config
 from rarebox.data.formats.yolo_config import YoloConfig
-from rarebox.data.splits import PART_WORDS, UNLISTED, UNSPLIT, Parts, part_of_file, part_of_folder
+from rarebox.data.splits import PART_WORDS, UNLISTED, UNSPLIT, SplitIndex, part_of_file, part_of_folder
 from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, split_name, walk
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
@@ -108,7 +108,7 @@ def _yolo_files(folder: Path) -> Iterator[str]:
 def _from_list(path: Path) -> Source:
     root = _scope_of_list(path)
     source = _gather(Source(path, root), list(walk(root)), [])
-    parts = Parts(root, [*source.images, *(candidate.path for candidate in source.candidates)])
+    parts = SplitIndex(root, [*source.images, *(candidate.path for candidate in source.candidates)])
     unmatched = parts.declare_list(NAMED, path, root)
     whole = frozenset({UNSPLIT})
     source.candidates = [Candidate(c.path, whole) for c in source.candidates if NAMED in parts.of(c.path)]
@@ -124,7 +124,7 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
     images = [file for file in files if is_image(file)]
     stems = {fold(split_name(image)[0]) for image in images}
     labels, others = _sort_label_files([file for file in files if _may_hold_labels(file)], stems, bool(configs))
-    source.configs, parts = configs, Parts(source.root, [*labels, *images])
+    source.configs, parts = configs, SplitIndex(source.root, [*labels, *images])
     declared = {(part, place, config.file.parent) for config in configs for part, place in config.places if place}
     for part, place, home in sorted(declared):
         if place.is_dir():
@@ -141,7 +141,7 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
     return source
 
 
-def _candidates(labels: list[str], parts: Parts, images: dict[str, frozenset[str]]) -> Iterator[Candidate]:
+def _candidates(labels: list[str], parts: SplitIndex, images: dict[str, frozenset[str]]) -> Iterator[Candidate]:
     """Give each file its parts. One that is in none by its place or its name follows its images."""
     by_stem: dict[str, frozenset[str]] = {}
     for image, own in images.items():

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rarebox.data.class_names import unify_names
 from rarebox.data.dataset import Dataset
-from rarebox.data.formats.raw import Reading
+from rarebox.data.formats.raw import RawAnnotations
 from rarebox.data.loading.discover import FORMATS, Source, discover, existing_path
-from rarebox.data.loading.merge_sources import Contribution, drop_clashing_ids, merge, merged_category_ids
+from rarebox.data.loading.merge_sources import MergeInput, drop_clashing_ids, merge, merged_category_ids
 from rarebox.data.loading.problems import raise_if_fatal
 from rarebox.data.loading.repair_boxes import repair_boxes
 from rarebox.data.loading.select_split import Purpose, select, select_for
@@ -77,7 +77,7 @@ def read_dataset(
 ) -> Dataset:
     """As `load_dataset`, but fatal problems are listed with the others, and `part` can overrule the purpose's."""
     folder, problems = images_folder(images), []
-    numbered: list[tuple[int, Reading]] = []
+    numbered: list[tuple[int, RawAnnotations]] = []
     for number, source in enumerate(sources):
         if part:
             selection = select(source, frozenset({part}), folder, open_images)
@@ -106,7 +106,7 @@ def read_dataset(
     classes = frozenset().union(*labelled.values())
     everything = classes.union(known_classes)
     contributions = [
-        Contribution(number, reading, labelled[reading.file] if reading.file in with_objects else everything, exact)
+        MergeInput(number, reading, labelled[reading.file] if reading.file in with_objects else everything, exact)
         for (number, reading), exact in zip(numbered, as_declared, strict=True)
     ]
     samples, found = merge(contributions, everything)

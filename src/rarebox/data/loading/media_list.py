@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rarebox.data.class_names import unify_names
-from rarebox.data.formats.raw import Reading
+from rarebox.data.formats.raw import RawAnnotations
 from rarebox.data.loading.discover import Source, discover, existing_path
 from rarebox.data.loading.load import collector_paused, images_folder
 from rarebox.data.loading.merge_sources import drop_clashing_ids, merged_category_ids
 from rarebox.data.loading.read import read_source
-from rarebox.data.loading.resolve_images import Finder
+from rarebox.data.loading.resolve_images import ImageResolver
 from rarebox.data.walk import is_image, split_name, walk
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
@@ -47,7 +47,7 @@ def list_images(source: StrPath, *, images: StrPath | None = None, videos: bool 
     files = map(Path, filter(_is_video, walk(path))) if videos and path.is_dir() else []
     listed_videos = [ListedImage(file, file.relative_to(path).as_posix()) for file in files]
     found, readings = _read(path, has_videos=bool(listed_videos))
-    finder = Finder(found, images_folder(images))
+    finder = ImageResolver(found, images_folder(images))
     for reading in readings:
         finder.locate(reading, search=True)
     unify_names(readings, ())
@@ -101,7 +101,7 @@ def _is_video(path: str) -> bool:
     return split_name(path)[1] in VIDEO_SUFFIXES
 
 
-def _read(path: Path, *, has_videos: bool) -> tuple[Source, list[Reading]]:
+def _read(path: Path, *, has_videos: bool) -> tuple[Source, list[RawAnnotations]]:
     try:
         source = discover(path)
         return source, read_source(source, source.parts)[0]

@@ -8,25 +8,25 @@ from pathlib import Path
 import numpy as np
 
 from rarebox.data.dataset import Problem, Sample
-from rarebox.data.formats.raw import Reading
+from rarebox.data.formats.raw import RawAnnotations
 
 # In pixels. Formats round differently, and VOC counts from 1, so the same box may differ this much between two.
 SAME_BOX = 1.01
 
 
 @dataclass(frozen=True)
-class Contribution:
+class MergeInput:
     """What one reading brings to a dataset."""
 
     source: int  # index of its DATA argument
-    reading: Reading
+    reading: RawAnnotations
     labelled: frozenset[str]
     keeps_every_entry: bool  # even two for one image, as an evaluator of its file would
 
 
-def merge(contributions: Sequence[Contribution], classes: frozenset[str]) -> tuple[list[Sample], list[Problem]]:
+def merge(contributions: Sequence[MergeInput], classes: frozenset[str]) -> tuple[list[Sample], list[Problem]]:
     samples: list[Sample] = []
-    origins: list[Contribution] = []
+    origins: list[MergeInput] = []
     problems = []
     by_path: dict[str, int] = {}
     by_digest: dict[str | None, int] = {}
@@ -55,7 +55,7 @@ def merge(contributions: Sequence[Contribution], classes: frozenset[str]) -> tup
     return samples, problems
 
 
-def _samples(part: Contribution, classes: frozenset[str]) -> Iterator[tuple[str, Sample]]:
+def _samples(part: MergeInput, classes: frozenset[str]) -> Iterator[tuple[str, Sample]]:
     reading, boxes = part.reading, part.reading.boxes
     starts = np.searchsorted(boxes.owner, np.arange(len(reading.entries) + 1)).tolist()
     all_labels = tuple(np.array(reading.names, dtype=object)[boxes.label].tolist())
@@ -117,7 +117,7 @@ def _join(first: Sample, second: Sample) -> Sample:
     )
 
 
-def _report(earlier: Contribution, first: Sample, later: Contribution, second: Sample, joined: Sample) -> list[Problem]:
+def _report(earlier: MergeInput, first: Sample, later: MergeInput, second: Sample, joined: Sample) -> list[Problem]:
     one, other = earlier.reading, later.reading
     if earlier.source != later.source or one.format == other.format:
         common = len(first.labels) + len(second.labels) - len(joined.labels)
@@ -134,7 +134,7 @@ def _report(earlier: Contribution, first: Sample, later: Contribution, second: S
     return [Problem("formats-disagree", str(second.path), message, fatal=True)]
 
 
-def merged_category_ids(readings: Sequence[Reading]) -> dict[str, int | str]:
+def merged_category_ids(readings: Sequence[RawAnnotations]) -> dict[str, int | str]:
     """Return the ids that the readings give their classes. Where files disagree, the first has its way."""
     ids: dict[str, int | str] = {}
     for reading in readings:
@@ -143,7 +143,7 @@ def merged_category_ids(readings: Sequence[Reading]) -> dict[str, int | str]:
     return ids
 
 
-def drop_clashing_ids(readings: Sequence[Reading]) -> None:
+def drop_clashing_ids(readings: Sequence[RawAnnotations]) -> None:
     """Forget image ids where two files use one id for different images."""
     numbered = [reading for reading in readings if reading.format == "coco"]
     entries = [entry for reading in numbered for entry in reading.entries] if len(numbered) > 1 else []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rarebox.data.dataset import Problem
 from rarebox.data.formats import coco, cvat, labelme, voc, yolo
-from rarebox.data.formats.raw import FILE_PER_IMAGE, Draft, Reading
+from rarebox.data.formats.raw import FILE_PER_IMAGE, AnnotationBuilder, RawAnnotations
 from rarebox.data.formats.yolo_config import YoloConfig, config_in
 from rarebox.data.loading.discover import FORMATS, Source
 from rarebox.errors import RareboxError
@@ -17,7 +17,7 @@ from rarebox.progress import track
 LEVELS_ABOVE = 2
 
 
-def read_source(source: Source, parts: Collection[str]) -> tuple[list[Reading], list[Problem]]:
+def read_source(source: Source, parts: Collection[str]) -> tuple[list[RawAnnotations], list[Problem]]:
     """Return the labels in some parts of a source, and a problem for each file that is in no known format."""
 
     @cache
@@ -31,7 +31,7 @@ def read_source(source: Source, parts: Collection[str]) -> tuple[list[Reading], 
     for candidate in source.candidates:
         if not candidate.parts.isdisjoint(parts):
             subsets.setdefault(candidate.path, []).extend([] if candidate.subset is None else [candidate.subset])
-    drafts = {format: Draft(format, source.path) for format in FILE_PER_IMAGE}
+    drafts = {format: AnnotationBuilder(format, source.path) for format in FILE_PER_IMAGE}
     readings, passed_over = [], []
     for file in track(subsets, "Reading labels", len(subsets)):
         path, suffix = Path(file), file.rpartition(".")[2].lower()

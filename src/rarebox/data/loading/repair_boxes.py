@@ -4,14 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rarebox.data.dataset import Problem
-from rarebox.data.formats.raw import Boxes, Reading
+from rarebox.data.formats.raw import BoxColumns, RawAnnotations
 from rarebox.data.formats.shapes import turned_box
 
 # In pixels. An overhang below this is the rounding of a file's decimals, and is clipped without a report.
 ROUNDING = 0.05
 
 
-def repair_boxes(reading: Reading) -> None:
+def repair_boxes(reading: RawAnnotations) -> None:
     """Reorder, clip and drop the boxes of entries whose size is known, and report each."""
     sizes = np.array([entry.size_wh or (0, 0) for entry in reading.entries], dtype=np.float64).reshape(-1, 2)
     boxes = reading.boxes if sizes.all() else reading.boxes[sizes[reading.boxes.owner, 0] > 0]
@@ -35,7 +35,7 @@ def repair_boxes(reading: Reading) -> None:
     report("clipped", (abs(clipped - ordered) > ROUNDING).any(axis=1) & ~empty, "is over the edge, and is clipped")
     report("zero-area", flat, "has no area, and is left out", lost=True)
     report("outside", empty & ~flat, "is outside the image, and is left out", lost=True)
-    repaired = Boxes(boxes.owner, boxes.label, clipped, boxes.crowd, boxes.difficult, boxes.area)
+    repaired = BoxColumns(boxes.owner, boxes.label, clipped, boxes.crowd, boxes.difficult, boxes.area)
     repeated = _repeats(repaired) & ~empty
     report("duplicate", repeated, "is there twice, and is kept once", lost=True)
     reading.boxes = repaired[~(empty | repeated)] if empty.any() or repeated.any() else repaired
@@ -45,7 +45,7 @@ def _has_no_area(xyxy: NDArray[np.float64]) -> NDArray[np.bool_]:
     return ~((xyxy[:, 2] > xyxy[:, 0]) & (xyxy[:, 3] > xyxy[:, 1]))
 
 
-def _repeats(boxes: Boxes) -> NDArray[np.bool_]:
+def _repeats(boxes: BoxColumns) -> NDArray[np.bool_]:
     """Return (N,) whether an earlier box is exactly the same."""
     columns = [boxes.owner, boxes.label, *boxes.xyxy.T, boxes.crowd, boxes.difficult]
     # Equal rows have equal sums, so one sort finds the few rows that are worth comparing.

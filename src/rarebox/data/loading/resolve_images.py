@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from rarebox.data.formats.labelme_images import unpack_image
-from rarebox.data.formats.raw import Entry, Reading
+from rarebox.data.formats.raw import ImageRecord, RawAnnotations
 from rarebox.data.loading.discover import Source
 from rarebox.data.splits import part_of_file, part_of_folder
 from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, Listing, fold, index_images, listing, split_name, walk
 
 
-class Match(IntEnum):
+class MatchKind(IntEnum):
     """How an image was found, surest first."""
 
     AS_WRITTEN = 0
@@ -23,7 +23,7 @@ class Match(IntEnum):
     BY_NAME = 3
 
 
-class Finder:
+class ImageResolver:
     """Finds the images of one source. Each folder is listed once, so that no image costs a system call."""
 
     def __init__(self, source: Source, images: Path | None) -> None:
@@ -37,19 +37,19 @@ class Finder:
         self._called = cache(self._find_called)
         self._index = cache(lambda folder: index_images(list(walk(folder, strict=False))))
 
-    def locate(self, reading: Reading, *, search: bool) -> None:
+    def locate(self, reading: RawAnnotations, *, search: bool) -> None:
         """Fill in each entry's path and name. Only with `search` are whole trees searched for a base name."""
         if reading.file_per_image:
             _drop_stale_references(reading)
-        claims: dict[str, tuple[Match, Entry]] = {}
-        contested: dict[str, list[tuple[Match, Entry]]] = {}
+        claims: dict[str, tuple[MatchKind, ImageRecord]] = {}
+        contested: dict[str, list[tuple[MatchKind, ImageRecord]]] = {}
         folder, hint = reading.file.parent.as_posix(), reading.file.name
         for entry in reading.entries:
             if reading.file_per_image:
                 folder, hint = entry.file.as_posix().rpartition("/")[0], ""
             match, paths = self._find(entry, folder, hint)
             if not paths and search:
-                match, paths = Match.BY_NAME, self._search(entry, Path(folder), hint)
+                match, paths = MatchKind.BY_NAME, self._search(entry, Path(folder), hint)
             entry.found = len(paths) == 1
             entry.path = paths[0] if entry.found else self._expected(entry, folder)
             if len(paths) > 1:
@@ -69,8 +69,8 @@ class Finder:
                 entry.found, entry.path = True, unpacked.as_posix()
                 reading.report("embedded-image", entry, "its image is not found, so the copy inside it is used.")
 
-    def _report_doubt(self, reading: Reading, match: Match, entry: Entry) -> None:
-        is_guess = match == Match.BY_NAME
+    def _report_doubt(self, reading: RawAnnotations, match: MatchKind, entry: ImageRecord) -> None:
+        is_guess = match == MatchKind.BY_NAME
         if reading.file_per_image:
             folder, _, name = entry.path.rpartition("/")
             written, own = entry.references[0].rpartition("/")[2], entry.file.stem
@@ -89,16 +89,16 @@ class Finder:
             return Path(path).relative_to(self._images).as_posix()
         return posixpath.relpath(path, self._root)
 
-    def _name(self, reading: Reading, entry: Entry) -> str:
+    def _name(self, reading: RawAnnotations, entry: ImageRecord) -> str:
         if self._source.is_one_file and not reading.file_per_image:
             return entry.references[0]
         return self.name_of(entry.path)
 
-    def _expected(self, entry: Entry, folder: str) -> str:
+    def _expected(self, entry: ImageRecord, folder: str) -> str:
         return posixpath.join(self._images.as_posix() if self._images else folder, entry.references[0])
 
-    def _find(self, entry: Entry, folder: str, hint: str) -> tuple[Match, list[str]]:
-        best: tuple[Match, list[str]] = (Match.BY_NAME, [])
+    def _find(self, entry: ImageRecord, folder: str, hint: str) -> tuple[MatchKind, list[str]]:
+        best: tuple[MatchKind, list[str]] = (MatchKind.BY_NAME, [])
         for reference in entry.references:
             inner, slash, name = reference.rpartition("/")
             for match, place in self._folders(folder, hint, inner + slash):
@@ -108,21 +108,23 @@ class Finder:
                     best = match, [f"{place.folder}/{name}" for name in names]
         return best
 
-    def _find_folders(self, folder: str, hint: str, inner: str) -> list[tuple[Match, Listing]]:
+    def _find_folders(self, folder: str, hint: str, inner: str) -> list[tuple[MatchKind, Listing]]:
         """Return the folders that `inner`, the folder in a reference, may mean."""
         steps = [step for step in inner.split("/") if step not in ("", ".", "..")]
         anchors = self._anchors(folder, hint)
         places = [(match, Path(anchor, inner).as_posix()) for match, anchor in anchors]
         for start in range(max(len(steps) - 8, 0), len(steps)):
-            places += [(Match.BY_PATH_END, "/".join([anchor, *steps[start:]])) for _, anchor in anchors]
+            places += [(MatchKind.BY_PATH_END, "/".join([anchor, *steps[start:]])) for _, anchor in anchors]
         if inner.startswith("/") and self._images:  # --images outranks a path that happens to exist
-            places = [(Match.BY_PATH_END, place) for _, place in places[len(anchors) :]] + [(Match.BY_PATH_END, inner)]
-        found: dict[str, Match] = {}
+            places = [(MatchKind.BY_PATH_END, place) for _, place in places[len(anchors) :]] + [
+                (MatchKind.BY_PATH_END, inner)
+            ]
+        found: dict[str, MatchKind] = {}
         for match, place in sorted(places, key=lambda pair: pair[0]):
             found.setdefault(posixpath.normpath(place), match)
         return [(match, self._listing(place)) for place, match in found.items() if self._listing(place).files]
 
-    def _find_anchors(self, folder: str, hint: str) -> list[tuple[Match, str]]:
+    def _find_anchors(self, folder: str, hint: str) -> list[tuple[MatchKind, str]]:
         """Return the folders that a relative path may start from. `hint` is a COCO or CVAT file's name."""
         near, root = Path(folder), self._source.root
         sure = [near] if hint else [near, *self._mirrors(near)]
@@ -132,8 +134,8 @@ class Finder:
             sure = [*given, *sure] if hint else [near, *given, *sure[1:]]
         usual = [place for outer in (near, near.parent, root) for place in self._usual_folders(outer, near, hint)]
         usual += self._subfolders(root.parent, IMAGE_FOLDERS)
-        return [(Match.AS_WRITTEN, place.as_posix()) for place in sure] + [
-            (Match.IN_A_USUAL_FOLDER, place.as_posix()) for place in dict.fromkeys(usual)
+        return [(MatchKind.AS_WRITTEN, place.as_posix()) for place in sure] + [
+            (MatchKind.IN_A_USUAL_FOLDER, place.as_posix()) for place in dict.fromkeys(usual)
         ]
 
     def _find_subfolders(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
@@ -172,7 +174,7 @@ class Finder:
         inside = near.as_posix().removeprefix(self._root) if near.as_posix().startswith(self._root) else near.name
         return part_of_folder(inside) or part_of_file(hint)
 
-    def _search(self, entry: Entry, near: Path, hint: str) -> list[str]:
+    def _search(self, entry: ImageRecord, near: Path, hint: str) -> list[str]:
         part = self._part(near, hint)
         trees = [self._images, near, self._source.root, *self._subfolders(self._source.root.parent, IMAGE_FOLDERS)]
         for tree in filter(None, trees):
@@ -189,7 +191,7 @@ class Finder:
         return [path for path, its in zip(paths, parts, strict=True) if not part or its in (part, "")]
 
 
-def _drop_stale_references(reading: Reading) -> None:
+def _drop_stale_references(reading: RawAnnotations) -> None:
     """A copied or renamed label file often still names another's image. That image has its own label file."""
     owned = {(entry.file.parent, fold(entry.file.stem)) for entry in reading.entries if len(entry.references) > 1}
     for entry in reading.entries:
@@ -201,11 +203,11 @@ def _drop_stale_references(reading: Reading) -> None:
                 entry.references = entry.references[1:]
 
 
-def _settle(reading: Reading, rivals: list[tuple[Match, Entry]]) -> None:
+def _settle(reading: RawAnnotations, rivals: list[tuple[MatchKind, ImageRecord]]) -> None:
     """Give an image that several labels lead to only to those that surely mean it."""
     best = min(match for match, _ in rivals)
     winners = [entry for match, entry in rivals if match == best]
-    if best >= Match.BY_PATH_END and len({(entry.file, entry.references[0]) for entry in winners}) > 1:
+    if best >= MatchKind.BY_PATH_END and len({(entry.file, entry.references[0]) for entry in winners}) > 1:
         other = winners[1].file if reading.file_per_image else winners[1].references[0]
         message = f"both this and {other} lead to {winners[0].path}. Correct their paths."
         reading.report("ambiguous-image", winners[0], message, fatal=True)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from rarebox.data.dataset import Problem
-from rarebox.data.formats.raw import Entry, Reading
+from rarebox.data.formats.raw import ImageRecord, RawAnnotations
 from rarebox.data.loading.discover import FORMATS, Source
 from rarebox.data.loading.problems import raise_if_fatal
 from rarebox.data.loading.read import read_source
-from rarebox.data.loading.resolve_images import Finder
+from rarebox.data.loading.resolve_images import ImageResolver
 from rarebox.data.splits import HELD_OUT, UNLISTED, UNSPLIT, part_of_folder
 from rarebox.errors import RareboxError
 from rarebox.progress import log
@@ -18,13 +18,13 @@ Purpose = Literal["train", "val", "eval", "all"]
 
 
 @dataclass(frozen=True)
-class Selection:
+class SelectedSplit:
     parts: frozenset[str]
-    readings: list[Reading]
+    readings: list[RawAnnotations]
     problems: list[Problem]
 
 
-def select_for(source: Source, purpose: Purpose, images: Path | None, open_images: bool) -> Selection:
+def select_for(source: Source, purpose: Purpose, images: Path | None, open_images: bool) -> SelectedSplit:
     """Read the parts that suit a purpose, and say which they are."""
     present = source.parts
     training = present - HELD_OUT - {UNLISTED} - ({"trainval"} if "train" in present else set())
@@ -54,13 +54,13 @@ def select_for(source: Source, purpose: Purpose, images: Path | None, open_image
     return best
 
 
-def select(source: Source, parts: frozenset[str], images: Path | None, open_images: bool) -> Selection:
-    def is_chosen(entry: Entry) -> bool:
+def select(source: Source, parts: frozenset[str], images: Path | None, open_images: bool) -> SelectedSplit:
+    def is_chosen(entry: ImageRecord) -> bool:
         own = source.images.get(entry.path) or {part_of_folder(entry.references[0].rpartition("/")[0])}
         return not parts.isdisjoint(own)
 
     found, problems = read_source(source, parts)
-    finder, readings = Finder(source, images), []
+    finder, readings = ImageResolver(source, images), []
     spanning = {candidate.path for candidate in source.candidates if candidate.spans_parts}
     for reading in found:
         if not reading.has_labels:
@@ -73,7 +73,7 @@ def select(source: Source, parts: frozenset[str], images: Path | None, open_imag
                 continue
         readings.append(reading)
     _require_images(source, readings, open_images)
-    return Selection(parts, readings, problems + _unlabelled(source, readings, parts))
+    return SelectedSplit(parts, readings, problems + _unlabelled(source, readings, parts))
 
 
 def _in_words(parts: frozenset[str]) -> str:
@@ -95,7 +95,7 @@ def _no_labels(source: Source, held_out: frozenset[str]) -> RareboxError:
     )
 
 
-def _require_images(source: Source, readings: list[Reading], open_images: bool) -> None:
+def _require_images(source: Source, readings: list[RawAnnotations], open_images: bool) -> None:
     entries = [entry for reading in readings for entry in reading.entries]
     if entries and not any(entry.found or (entry.size_wh and not open_images) for entry in entries):
         raise_if_fatal([problem for reading in readings for problem in reading.problems])
@@ -105,7 +105,7 @@ def _require_images(source: Source, readings: list[Reading], open_images: bool) 
         )
 
 
-def _unlabelled(source: Source, readings: list[Reading], taken: frozenset[str]) -> list[Problem]:
+def _unlabelled(source: Source, readings: list[RawAnnotations], taken: frozenset[str]) -> list[Problem]:
     images = {image: parts for image, parts in source.images.items() if parts & taken}
     claimed = {entry.path for reading in readings for entry in reading.entries} if images else set()
     message = "has no labels, and is left out: it is no evidence of background."

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rarebox.data.dataset import Problem
-from rarebox.data.formats.raw import Entry, Reading
-from rarebox.data.images import ImageFacts, inspect_image
+from rarebox.data.formats.raw import ImageRecord, RawAnnotations
+from rarebox.data.images import ImageInfo, inspect_image
 from rarebox.errors import RareboxError
 from rarebox.progress import track
 
-Inspections = dict[str, ImageFacts | RareboxError]
+Inspections = dict[str, ImageInfo | RareboxError]
 BATCH = 256  # bounds the futures in flight, and the wait after Ctrl-C
 
 
 def inspect_all(paths: Iterable[str], *, verify: bool) -> Inspections:
-    def inspect(path: str) -> ImageFacts | RareboxError:
+    def inspect(path: str) -> ImageInfo | RareboxError:
         try:
             return inspect_image(Path(path), verify=verify)
         except RareboxError as error:
@@ -33,7 +33,7 @@ def inspect_all(paths: Iterable[str], *, verify: bool) -> Inspections:
         return dict(zip(unique, track(results, "Checking images", len(unique)), strict=True))
 
 
-def turn_boxes(xyxy: NDArray[np.float64], facts: ImageFacts) -> NDArray[np.float64]:
+def turn_boxes(xyxy: NDArray[np.float64], facts: ImageInfo) -> NDArray[np.float64]:
     """Move boxes from an image's stored pixels to its upright ones."""
     turned = xyxy[:, [1, 0, 3, 2]] if facts.orientation >= 5 else xyxy.copy()
     width, height = facts.upright_wh
@@ -44,14 +44,14 @@ def turn_boxes(xyxy: NDArray[np.float64], facts: ImageFacts) -> NDArray[np.float
     return turned
 
 
-def fit_to_images(reading: Reading, inspections: Inspections, *, need_images: bool, need_all: bool) -> None:
+def fit_to_images(reading: RawAnnotations, inspections: Inspections, *, need_images: bool, need_all: bool) -> None:
     """Settle each entry's size and digest. An entry that cannot be used is left with no size."""
     boxes = reading.boxes = reading.boxes[np.argsort(reading.boxes.owner, kind="stable")]
     starts = np.searchsorted(boxes.owner, np.arange(len(reading.entries) + 1)).tolist()
     for index, entry in enumerate(reading.entries):
         facts = inspections.get(entry.path) if entry.found else None
         rows = slice(starts[index], starts[index + 1])
-        if isinstance(facts, ImageFacts):
+        if isinstance(facts, ImageInfo):
             _fit(reading, entry, facts, boxes.xyxy[rows], need_images)
         elif need_images or entry.size_wh is None:
             entry.size_wh = None
@@ -64,7 +64,9 @@ def fit_to_images(reading: Reading, inspections: Inspections, *, need_images: bo
                 reading.problems.append(Problem("bad-image", str(Path(entry.path)), cause, lost, fatal=True))
 
 
-def _fit(reading: Reading, entry: Entry, facts: ImageFacts, xyxy: NDArray[np.float64], strict: bool) -> None:
+def _fit(
+    reading: RawAnnotations, entry: ImageRecord, facts: ImageInfo, xyxy: NDArray[np.float64], strict: bool
+) -> None:
     declared, upright = entry.size_wh, facts.upright_wh
     entry.digest, entry.size_wh = facts.digest, upright
     if reading.format == "yolo":

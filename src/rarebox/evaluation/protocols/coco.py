@@ -9,8 +9,8 @@ from rarebox.data.dataset import Sample
 from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.protocols.common import (
+    BenchmarkSetting,
     Plan,
-    Task,
     base_samples,
     first_present,
     require_files,
@@ -90,5 +90,5 @@ def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: S
     for (shots, seed), by_class in files.items():
         samples = [sample for name, path in by_class.items() for sample in _read_shots(path, name, shots, root)]
         sources = {"base.json": base, f"{shots}shot-seed{seed}.json": samples.copy}
-        tasks.append(Task(None, shots, seed, NOVEL, sources, SETTINGS | SETTINGS_BY_SHOTS.get(shots, {})))
+        tasks.append(BenchmarkSetting(None, shots, seed, NOVEL, sources, SETTINGS | SETTINGS_BY_SHOTS.get(shots, {})))
     return Plan("coco", test, tasks)

@@ -15,7 +15,7 @@ MOST_FILES_NAMED = 4
 
 
 @dataclass(frozen=True)
-class Task:
+class BenchmarkSetting:
     """One training set, which each method is run on."""
 
     split: int | None
@@ -35,7 +35,7 @@ class Task:
 class Plan:
     metric: Metric
     test: Dataset
-    tasks: list[Task]
+    tasks: list[BenchmarkSetting]
 
 
 def require_files(paths: Iterable[Path], where_to_get: str) -> None:

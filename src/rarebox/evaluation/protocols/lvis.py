@@ -8,7 +8,7 @@ from rarebox.data.dataset import Sample
 from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.protocols import coco
-from rarebox.evaluation.protocols.common import Plan, Task, first_present, require_files
+from rarebox.evaluation.protocols.common import BenchmarkSetting, Plan, first_present, require_files
 
 VERSIONS = ("v1", "v0.5")
 # DiGeo published no schedule for LVIS. These are TFA's values, with COCO's warm-up and image sizes.
@@ -48,4 +48,6 @@ def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: S
         samples = load_dataset(train, purpose="all", open_images=False).samples
         return coco.place_images([sample for sample in samples if sample.labels], root, WHERE_TO_GET)
 
-    return Plan("lvis", test, [Task(None, None, seed, rare, {"train.json": everything}, SETTINGS) for seed in seeds])
+    return Plan(
+        "lvis", test, [BenchmarkSetting(None, None, seed, rare, {"train.json": everything}, SETTINGS) for seed in seeds]
+    )

@@ -9,9 +9,9 @@ from typing import Any
 
 from rarebox.evaluation.protocols import voc
 from rarebox.evaluation.protocols.published import published
-from rarebox.evaluation.scores import Figures
+from rarebox.evaluation.scores import APValues
 
-# Each protocol's columns, and where `Scores.to_dict` has them.
+# Each protocol's columns, and where `Metrics.to_dict` has them.
 COLUMNS = {
     "voc": {"nAP50": ("novel", "AP50"), "bAP50": ("base", "AP50"), "AP50": ("all", "AP50")},
     "coco": {"nAP": ("novel", "AP"), "bAP": ("base", "AP"), "AP": ("all", "AP")},
@@ -20,24 +20,24 @@ COLUMNS = {
 
 
 @dataclass(frozen=True)
-class Run:
+class RunResult:
     split: int | None
     shots: int | None
     seed: int
     method: str
-    scores: dict[str, Any]  # as `Scores.to_dict` gives them
+    scores: dict[str, Any]  # as `Metrics.to_dict` gives them
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     """One method in one setting. A row with no seeds was not run, and has published figures only."""
 
     split: int | None
     shots: int | None
     method: str
     seeds: list[int]
-    mean: Figures
-    spread: Figures  # the sample standard deviation over seeds, which takes two
+    mean: APValues
+    spread: APValues  # the sample standard deviation over seeds, which takes two
     published: dict[str, float]
 
 
@@ -45,10 +45,10 @@ def _over(values: Sequence[float | None], least: int, statistic: Any) -> float |
     return None if len(values) < least or None in values else statistic(values)
 
 
-def summarise(protocol: str, runs: Sequence[Run]) -> list[Row]:
+def summarise(protocol: str, runs: Sequence[RunResult]) -> list[ResultRow]:
     """Return each setting's rows. Where all fifteen of VOC were run, their mean follows, with no split and shots."""
     columns = COLUMNS[protocol]
-    settings: dict[tuple[int | None, int | None], list[Run]] = defaultdict(list)
+    settings: dict[tuple[int | None, int | None], list[RunResult]] = defaultdict(list)
     for run in runs:
         settings[run.split, run.shots].append(run)
     standard = list(product(voc.NOVEL, voc.SHOTS))
@@ -69,5 +69,5 @@ def summarise(protocol: str, runs: Sequence[Run]) -> list[Row]:
             }
             means = {column: _over(of_column, 1, mean) for column, of_column in values.items()}
             spreads = {column: _over(of_column, 2, stdev) for column, of_column in values.items()}
-            rows.append(Row(split, shots, method, list(by_seed), means, spreads, others.get(method, {})))
+            rows.append(ResultRow(split, shots, method, list(by_seed), means, spreads, others.get(method, {})))
     return rows

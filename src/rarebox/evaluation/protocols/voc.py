@@ -13,8 +13,8 @@ from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.protocols.common import (
+    BenchmarkSetting,
     Plan,
-    Task,
     base_samples,
     first_present,
     keep_boxes,
@@ -101,5 +101,7 @@ def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: S
             f"split{split}-base.json": partial(base_samples, by_stem.values(), NOVEL[split]),
             f"split{split}-{shots}shot-seed{seed}.json": partial(_shot_samples, drawn, by_stem),
         }
-        tasks.append(Task(split, shots, seed, NOVEL[split], sources, SETTINGS | SETTINGS_BY_SHOTS.get(shots, {})))
+        tasks.append(
+            BenchmarkSetting(split, shots, seed, NOVEL[split], sources, SETTINGS | SETTINGS_BY_SHOTS.get(shots, {}))
+        )
     return Plan("voc07", test, tasks)

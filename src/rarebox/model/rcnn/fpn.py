@@ -25,7 +25,7 @@ def on_device(numbers: Sequence[int], device: torch.device) -> Tensor:
     return torch.cat([torch.full((1,), number, dtype=torch.long, device=device) for number in numbers])
 
 
-def xavier(layer: Layer) -> Layer:
+def c2_xavier_fill(layer: Layer) -> Layer:
     """Return the layer, initialised as Detectron2 does its pyramid and its region trunk."""
     assert layer.bias is not None
     nn.init.kaiming_uniform_(layer.weight, a=1)
@@ -65,7 +65,7 @@ class Pyramid:
         return torch.arange(self.cells.shape[0], device=self.cells.device) * self.cells.shape[1]
 
 
-class Decoupler(nn.Module):
+class GradientDecoupledLayer(nn.Module):
     """DeFRCN's layer between the backbone and one of its readers: affine by channel, with a scaled gradient."""
 
     def __init__(self) -> None:
@@ -88,14 +88,14 @@ def _clouds(side: int) -> Tensor:
     return (118 + 30 * noise[:, :1] + 10 * noise[:, 1:]).clamp(0, 255).permute(0, 2, 3, 1).contiguous()
 
 
-class PyramidBackbone(nn.Module):
+class ResNetFPN(nn.Module):
     gains: Tensor
 
     def __init__(self, resnet: FrozenNormResNet) -> None:
         super().__init__()
         self.resnet = resnet
-        self.laterals = nn.ModuleList(xavier(nn.Conv2d(width, CHANNELS, 1)) for width in resnet.widths)
-        self.outputs = nn.ModuleList(xavier(Conv3x3(CHANNELS)) for _ in resnet.widths)
+        self.laterals = nn.ModuleList(c2_xavier_fill(nn.Conv2d(width, CHANNELS, 1)) for width in resnet.widths)
+        self.outputs = nn.ModuleList(c2_xavier_fill(Conv3x3(CHANNELS)) for _ in resnet.widths)
         self.register_buffer("gains", torch.ones(len(resnet.widths)))
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rarebox.model.box_ops import area
-from rarebox.model.rcnn.fpn import CHANNELS, STRIDES, Decoupler, Pyramid, on_device
+from rarebox.model.rcnn.fpn import CHANNELS, STRIDES, GradientDecoupledLayer, Pyramid, on_device
 
 BINS = 7
 SAMPLES = 2  # a bin, along each axis
@@ -55,10 +55,10 @@ def roi_align(pyramid: Pyramid, boxes: Tensor, levels: Tensor) -> Tensor:
     return sums.reshape(*levels.shape, -1)
 
 
-class AlignPooler(nn.Module):
+class MultiScaleRoIAlign(nn.Module):
     def __init__(self, *, decoupled: bool = False) -> None:
         super().__init__()
-        self.entry = Decoupler() if decoupled else nn.Identity()
+        self.entry = GradientDecoupledLayer() if decoupled else nn.Identity()
 
     def forward(self, pyramid: Pyramid, boxes: Tensor, levels: Tensor | None = None) -> Tensor:
         return roi_align(self.entry(pyramid), boxes, levels_of(boxes) if levels is None else levels)

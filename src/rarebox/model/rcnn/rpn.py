@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import nms
 
-from rarebox.model.box_ops import area, moved, pairwise_iou, take
+from rarebox.model.box_ops import apply_deltas, area, batched_gather, pairwise_iou
 from rarebox.model.device import mixed_precision
-from rarebox.model.nms import survivors
-from rarebox.model.rcnn.fpn import CHANNELS, STRIDES, Decoupler, Pyramid, on_device
+from rarebox.model.nms import nms_keep_mask
+from rarebox.model.rcnn.fpn import CHANNELS, STRIDES, GradientDecoupledLayer, Pyramid, on_device
 from rarebox.model.rcnn.winograd import Conv3x3
 
 ANCHOR_SIDE = 8  # in strides: 32 pixels on P2 and 512 on P6
@@ -57,10 +57,10 @@ def _kept_by_loop(boxes: Tensor, logits: Tensor) -> Tensor:
     return kept
 
 
-class RegionProposer(nn.Module):
+class RPN(nn.Module):
     def __init__(self, *, decoupled: bool = False) -> None:
         super().__init__()
-        self.entry = Decoupler() if decoupled else nn.Identity()
+        self.entry = GradientDecoupledLayer() if decoupled else nn.Identity()
         self.conv = Conv3x3(CHANNELS)
         self.objectness = nn.Linear(CHANNELS, len(RATIOS))
         self.deltas = nn.Linear(CHANNELS, 4 * len(RATIOS))
@@ -102,7 +102,7 @@ class RegionProposer(nn.Module):
         """Return what NMS keeps of (B, M) boxes, best first."""
         if self.training and boxes.device.type == "cpu":  # no device to wait for, and far quicker than a table of pairs
             return _kept_by_loop(boxes, logits)
-        return survivors(pairwise_iou(boxes, boxes) > PROPOSAL_IOU) > 0
+        return nms_keep_mask(pairwise_iou(boxes, boxes) > PROPOSAL_IOU) > 0
 
     @torch.no_grad()
     def propose(self, pyramid: Pyramid, sizes_wh: Tensor, count: int = PROPOSALS) -> tuple[Tensor, Tensor]:
@@ -114,12 +114,16 @@ class RegionProposer(nn.Module):
             # Padding lets the smallest level fill the fixed count.
             logits, chosen = F.pad(logits, (0, best), value=ABSENT).topk(best)
             chosen = chosen.clamp(max=anchors.shape[1] - 1)
-            boxes = moved(anchors[0][chosen], take(deltas, chosen), DELTA_WEIGHTS).clamp(min=0).minimum(limits)
+            boxes = (
+                apply_deltas(anchors[0][chosen], batched_gather(deltas, chosen), DELTA_WEIGHTS)
+                .clamp(min=0)
+                .minimum(limits)
+            )
             logits = torch.where(area(boxes) > 0, logits, ABSENT)
             all_boxes.append(boxes)
             all_logits.append(torch.where(self._kept(boxes, logits), logits, ABSENT))
         logits, chosen = torch.cat(all_logits, dim=1).topk(count)
-        return torch.where(logits[..., None] > ABSENT, take(torch.cat(all_boxes, dim=1), chosen), 0.0), logits
+        return torch.where(logits[..., None] > ABSENT, batched_gather(torch.cat(all_boxes, dim=1), chosen), 0.0), logits
 
     def find(
         self, features: Pyramid, size_hw: tuple[int, int], count: int, finder: nn.Module | None = None

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rarebox.model.box_ops import clipped, pairwise_iou, take
+from rarebox.model.box_ops import batched_gather, clip_boxes, pairwise_iou
 from rarebox.model.device import mixed_precision
-from rarebox.model.nms import survivors
+from rarebox.model.nms import nms_keep_mask
 
 TOKEN_WIDTH = 384
 TRUNK_WIDTH = 96
@@ -24,13 +24,13 @@ VOTERS = 1500
 SAME_OBJECT_IOU = 0.6
 
 
-class Cells(NamedTuple):
+class DenseOutput(NamedTuple):
     logits: Tensor  # (B, 2h, 2w) of the box's IoU with its object
     boxes: Tensor  # (B, 2h, 2w, 4)
     log_errors: Tensor  # (B, 2h, 2w, 4) expected of each side, in box sizes
 
 
-class Reduction(nn.Module):
+class FixedProjection(nn.Module):
     """A fixed affine map, fitted in closed form."""
 
     mean: Tensor
@@ -67,7 +67,7 @@ class DenseProposer(nn.Module):
     def __init__(self, feature_width: int, patch: int) -> None:
         super().__init__()
         self.patch = patch
-        self.reduction = Reduction(feature_width, TOKEN_WIDTH)
+        self.reduction = FixedProjection(feature_width, TOKEN_WIDTH)
         self.entry = nn.Linear(self.reduction.width, TRUNK_WIDTH)
         self.norms = nn.ModuleList(nn.LayerNorm(TRUNK_WIDTH) for _ in range(len(DILATIONS) + 1))
         self.mixers = nn.ModuleList(nn.Conv2d(TRUNK_WIDTH, TRUNK_WIDTH, 3, padding=d, dilation=d) for d in DILATIONS)
@@ -90,7 +90,7 @@ class DenseProposer(nn.Module):
     def tunable_copy(self) -> "DenseProposer":
         """Return a copy that reads this one's tokens, with one objectness layer."""
         twin = copy.deepcopy(self)
-        twin.reduction, twin.tuned_objectness = Reduction(0, 0), None
+        twin.reduction, twin.tuned_objectness = FixedProjection(0, 0), None
         return twin
 
     def tokens(self, features: Tensor) -> Tensor:
@@ -98,7 +98,7 @@ class DenseProposer(nn.Module):
         with mixed_precision(features.device):
             return self.reduction(features.flatten(-2)).float()
 
-    def forward(self, tokens: Tensor, present: Tensor | float = 1.0) -> Cells:
+    def forward(self, tokens: Tensor, present: Tensor | float = 1.0) -> DenseOutput:
         """`present` is (B, 1, h, w), and 0 where a batch is padded."""
         maps = self.entry(tokens).permute(0, 3, 1, 2)
         for norm, mixer in zip(self.norms, self.mixers, strict=False):
@@ -114,7 +114,7 @@ class DenseProposer(nn.Module):
         reach = (log_reach.clamp(max=6).exp() - 0.5) * self.patch
         centres = cell_centres(features.shape[1], features.shape[2], self.patch / 2, features.device)
         boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], dim=-1)
-        return Cells(logits[..., 0].float(), boxes, log_errors.clamp(-5, 2))
+        return DenseOutput(logits[..., 0].float(), boxes, log_errors.clamp(-5, 2))
 
     def find(
         self, features: Tensor, size_hw: tuple[int, int], count: int, finder: nn.Module | None = None
@@ -127,23 +127,23 @@ class DenseProposer(nn.Module):
         more_boxes, more = self.propose(finder(tokens), count)
         return torch.cat([boxes, more_boxes], dim=1), torch.cat([objectness, more], dim=1)
 
-    def propose(self, cells: Cells, count: int) -> tuple[Tensor, Tensor]:
+    def propose(self, cells: DenseOutput, count: int) -> tuple[Tensor, Tensor]:
         """Return (B, K, 4) boxes, best first, and their (B, K) objectness, from the peaks of the cells' logits."""
         _, rows, columns = cells.logits.shape
         scores = cells.logits.sigmoid()
         is_peak = scores >= F.max_pool2d(scores[:, None], 3, stride=1, padding=1)[:, 0]
-        boxes = clipped(cells.boxes, columns * self.patch // 2, rows * self.patch // 2)
+        boxes = clip_boxes(cells.boxes, columns * self.patch // 2, rows * self.patch // 2)
         table = torch.cat([boxes, (-2 * cells.log_errors).exp(), scores[..., None]], dim=-1).flatten(1, 2)
         # Empty rows let the smallest image fill the fixed counts.
         most_peaks, voters = max(PEAKS, 2 * count), max(VOTERS, 5 * count)
         table, ranks = F.pad(table, (0, 0, 0, voters)), (scores * torch.where(is_peak, 1.0, 0.01)).flatten(1)
         scores, peaks = F.pad(ranks, (0, voters)).topk(most_peaks)
-        boxes = take(table, peaks)[..., :4]
+        boxes = batched_gather(table, peaks)[..., :4]
 
         # A cell knows the sides near it far better than the others, so all cells on an object vote, side by side.
-        votes, precisions, trust = take(table, table[..., 8].topk(voters).indices).split(4, dim=-1)
+        votes, precisions, trust = batched_gather(table, table[..., 8].topk(voters).indices).split(4, dim=-1)
         say = (pairwise_iou(boxes, votes) - SAME_OBJECT_IOU).clamp(min=0) * trust.transpose(1, 2)
         boxes = (say @ (precisions * votes) + 1e-6 * boxes) / (say @ precisions + 1e-6)
 
-        scores, kept = (scores * survivors(pairwise_iou(boxes, boxes) > SAME_OBJECT_IOU)).topk(count)
-        return take(boxes, kept), scores
+        scores, kept = (scores * nms_keep_mask(pairwise_iou(boxes, boxes) > SAME_OBJECT_IOU)).topk(count)
+        return batched_gather(boxes, kept), scores

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rarebox.model.vit.dense_proposer import Reduction
+from rarebox.model.vit.dense_proposer import FixedProjection
 
 CORE = 0.7  # of a box's sides
 SURROUNDINGS = 1.5
@@ -31,13 +31,13 @@ def mean_weights(boxes: Tensor, grid: torch.Size, scale: float) -> Tensor:
     return (down[..., :, None] * across[..., None, :]).flatten(-2)
 
 
-class MeanPooler(nn.Module):
+class MeanRoIPooler(nn.Module):
     """Describes a box by the mean of its core in each later block, and by how its surroundings differ from it."""
 
     def __init__(self, feature_width: int, patch: int) -> None:
         super().__init__()
         self.patch = patch
-        self.whitening = Reduction(feature_width, REGION_WIDTH)
+        self.whitening = FixedProjection(feature_width, REGION_WIDTH)
 
     def means(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Return (B, K, L × D) for (B, h, w, L, D) features and (B, K, 4) boxes."""

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 from onnx import compose, helper, numpy_helper, parser
 
-from rarebox.config.model_card import Card
+from rarebox.config.model_card import ModelCard
 from rarebox.inference.onnx_backend import CARD_KEY, MIN_SCORE
 
-# The names that begin with `net_` are the traced detector's. The size is that of `WorkingSize.of`, and the
+# The names that begin with `net_` are the traced detector's. The size is that of `ResizeSpec.of`, and the
 # resizing is Pillow's bicubic.
 _AROUND = """
 rarebox (uint8[height, width, 3] image) => (
@@ -58,7 +58,7 @@ rarebox (uint8[height, width, 3] image) => (
 """
 
 
-def wrap(model: onnx.ModelProto, card: Card) -> None:
+def wrap(model: onnx.ModelProto, card: ModelCard) -> None:
     """Make a traced detector whole: any image in, and boxes on that image out."""
     graph, around, size = model.graph, parser.parse_graph(_AROUND), card.working_size
     compose.add_prefix_graph(graph, "net_", inplace=True)

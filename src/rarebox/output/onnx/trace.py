@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from rarebox.data.transforms import WorkingSize
+from rarebox.data.transforms import ResizeSpec
 from rarebox.model.detector import Detector
 
 OPSET = 18  # the first in which Resize antialiases
@@ -47,7 +47,7 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(detector: Detector, size: WorkingSize) -> onnx.ModelProto:
+def trace(detector: Detector, size: ResizeSpec) -> onnx.ModelProto:
     """Return a graph from `pixels` (1, H, W, 3) and `min_score` to `boxes`, `scores` and `classes`."""
     width, height = size.of((4, 3))
     example = torch.zeros(1, height, width, 3, dtype=torch.uint8), torch.tensor(0.0)

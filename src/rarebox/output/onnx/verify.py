@@ -8,7 +8,7 @@ import onnxruntime
 import torch
 from PIL import Image
 
-from rarebox.config.model_card import Card
+from rarebox.config.model_card import ModelCard
 from rarebox.data.synthetic import draw_scene
 from rarebox.data.transforms import resized
 from rarebox.detections import Detections
@@ -36,7 +36,7 @@ def matched_share(one: Detections, other: Detections, least_iou: float) -> float
     return float(same.any(axis=1).mean()) if len(one) else 1.0
 
 
-def _trials(card: Card) -> dict[str, tuple[Image.Image, float]]:
+def _trials(card: ModelCard) -> dict[str, tuple[Image.Image, float]]:
     """Return images by name, each with the IoU that its boxes must reach."""
     scene = draw_scene(["disc", "star", "square", "gear"], 256, random.Random(0))[0]
     grain = np.random.default_rng(0).integers(0, 256, (256, 256, 3), dtype=np.uint8)
@@ -52,7 +52,7 @@ def _find(model: Model, pixels: np.ndarray) -> Detections:
     return Detections(boxes, scores, tuple(model.classes[number] for number in numbers))[scores > 0]
 
 
-def require_agreement(file: Path, card: Card, detector: Detector, where: Path) -> None:
+def verify_export(file: Path, card: ModelCard, detector: Detector, where: Path) -> None:
     """Compare the best boxes however weak they are, since the images hold nothing that the model knows."""
     options, zero = session_options(), onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((), np.float32))
     options.add_initializer(MIN_SCORE, zero)

@@ -9,7 +9,7 @@ from rarebox.data.dataset import Dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.bootstrap import Intervals
 from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_alarms, worst_misses
-from rarebox.evaluation.evaluator import Trial
+from rarebox.evaluation.evaluator import EvalResult
 from rarebox.evaluation.per_class import pair_by_class
 from rarebox.evaluation.scores import as_text
 from rarebox.files.atomic import atomic_file
@@ -28,7 +28,9 @@ def require_replaceable(target: Path) -> None:
         raise RareboxError(f"{target}: is not an earlier report, and is left as it is. Choose another path.")
 
 
-def write_report(target: Path, dataset: Dataset, data_name: str, trial: Trial, before: Trial | None = None) -> None:
+def write_report(
+    target: Path, dataset: Dataset, data_name: str, trial: EvalResult, before: EvalResult | None = None
+) -> None:
     """Write the page for a trial, and for how it differs from an earlier one."""
     scores, metric, images = trial.scores, trial.scores.metric, len(dataset.samples)
     by_class = pair_by_class(dataset, trial.detections, metric)

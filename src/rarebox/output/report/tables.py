@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rarebox.evaluation.bootstrap import Intervals
 from rarebox.evaluation.error_analysis import Match
 from rarebox.evaluation.matching import recall_levels
-from rarebox.evaluation.scores import THRESHOLDS_OF, Scores
+from rarebox.evaluation.scores import THRESHOLDS_OF, Metrics
 
 MOST_CLASSES_PLOTTED = 40
 
@@ -22,7 +22,7 @@ class Estimate:
     high: float
 
 
-def estimates(scores: Scores, intervals: Intervals, classes: list[str]) -> dict[str, Estimate]:
+def estimates(scores: Metrics, intervals: Intervals, classes: list[str]) -> dict[str, Estimate]:
     """Return AP, AP50 and AP75 of the classes with their intervals, or nothing if none was measured."""
     return {
         key: Estimate(value, *intervals.around(value, classes, key))
@@ -31,7 +31,7 @@ def estimates(scores: Scores, intervals: Intervals, classes: list[str]) -> dict[
     }
 
 
-def curve_points(scores: Scores, classes: list[str], key: str) -> str:
+def curve_points(scores: Metrics, classes: list[str], key: str) -> str:
     """Return the classes' mean precision-recall curve as SVG points in a square of 100."""
     curves = [scores.precision[name][THRESHOLDS_OF[key]] for name in classes if name in scores.precision]
     if not curves:
@@ -41,7 +41,7 @@ def curve_points(scores: Scores, classes: list[str], key: str) -> str:
     return " ".join(f"{x:.0f},{y:.1f}" for x, y in points)
 
 
-def plotted_classes(scores: Scores) -> list[str]:
+def plotted_classes(scores: Metrics) -> list[str]:
     """Return the measured classes, novel first. Where they are too many to plot, the weakest stay."""
     novel = scores.novel or frozenset()
     weakest = sorted(scores.precision, key=lambda name: (name not in novel, scores.precision[name][0].mean()))

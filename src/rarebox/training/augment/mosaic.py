@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 
 from rarebox.data.dataset import Sample
-from rarebox.training.augment.views import Piece, View
+from rarebox.training.augment.views import Crop, View
 
 LOG_ZOOM = (-0.5, 0.25)
 SMALLEST_ZOOM = 0.5
@@ -31,7 +31,7 @@ def collage(
 ) -> View:
     """Fill a canvas with the boxes that `pick` draws, each with some surroundings, near its image's usual scale."""
     gaps = [(0, 0, *size_wh)]
-    pieces: list[Piece] = []
+    pieces: list[Crop] = []
     for _ in range(ATTEMPTS):
         sample, number = pick()
         x0, y0, x1, y1 = sample.boxes[number].tolist()
@@ -53,7 +53,7 @@ def collage(
         size = min(width, math.ceil((right - left) * scale)), min(height, math.ceil((bottom - top) * scale))
         bright, contrast, colour = (1 + generator.uniform(-COLOUR_SPREAD, COLOUR_SPREAD) for _ in range(3))
         mirrored = generator.random() < 0.5
-        pieces.append(Piece(sample, (left, top, right, bottom), size, mirrored, (x, y), (bright, contrast, colour)))
+        pieces.append(Crop(sample, (left, top, right, bottom), size, mirrored, (x, y), (bright, contrast, colour)))
         if not gaps:
             break
     return View(tuple(pieces), size_wh)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from rarebox.data.dataset import Dataset, Sample
-from rarebox.data.transforms import Window, WorkingSize, window_size, windows
+from rarebox.data.transforms import ResizeSpec, Window, tile_grid, window_size
 from rarebox.training.augment.mosaic import collage
-from rarebox.training.augment.views import Piece, View
+from rarebox.training.augment.views import Crop, View
 from rarebox.training.engine.loop import seed_of
 
 ZOOMS = (1.0, 1.0, 0.7, 0.85, 1.15, 0.55, 0.7, 1.1)  # of an image's views in turn; every second one is mirrored
@@ -20,7 +20,7 @@ SMALLEST_BESIDE_TILES = 16  # pixels in the view of a whole image whose tiles sh
 
 
 @dataclass(frozen=True)
-class Budget:
+class ViewBudget:
     views: int  # images get further views until there are this many
     novel_views: int  # of an image that holds a novel class
     collages: int
@@ -47,7 +47,7 @@ def _windows(
     chosen, generator = [], random.Random(0)
     optional: list[tuple[int, Window, bool]] = []
     for number, sample in enumerate(dataset.samples):
-        whole, *tiles = windows(sample.size_wh, tile)
+        whole, *tiles = tile_grid(sample.size_wh, tile)
         chosen.append((number, whole, not tiles and any(name in novel for name in sample.labels)))
         if tiles:
             cover = dict(_cover(sample, tiles, novel))
@@ -58,7 +58,7 @@ def _windows(
     return [(dataset.samples[number], window, rare) for number, window, rare in sorted(chosen)]
 
 
-def _collages(dataset: Dataset, novel: Collection[str], size: WorkingSize, tile: int | None, count: int) -> list[View]:
+def _collages(dataset: Dataset, novel: Collection[str], size: ResizeSpec, tile: int | None, count: int) -> list[View]:
     boxes: dict[str, list[tuple[Sample, int]]] = {}
     for sample in dataset.samples:
         for number in np.flatnonzero(~sample.ignored).tolist():
@@ -72,7 +72,7 @@ def _collages(dataset: Dataset, novel: Collection[str], size: WorkingSize, tile:
         return generator.choice(boxes[generator.choice(names)])
 
     def last_window(sample: Sample) -> tuple[int, int]:
-        return window_size(windows(sample.size_wh, tile)[-1])
+        return window_size(tile_grid(sample.size_wh, tile)[-1])
 
     canvas = Counter(size.of(last_window(sample)) for sample in dataset.samples).most_common(1)[0][0]
     return [
@@ -82,7 +82,7 @@ def _collages(dataset: Dataset, novel: Collection[str], size: WorkingSize, tile:
 
 
 def plan_views(
-    dataset: Dataset, novel: Collection[str], size: WorkingSize, tile: int | None, budget: Budget
+    dataset: Dataset, novel: Collection[str], size: ResizeSpec, tile: int | None, budget: ViewBudget
 ) -> tuple[list[list[View]], list[View]]:
     """Return the views of each window, and the collages. The seed has no say, so every seed shares one cache."""
     chosen = _windows(dataset, novel, tile, budget.tiles)
@@ -90,11 +90,11 @@ def plan_views(
     for sample, window, rare in chosen:
         luck = seed_of(sample.digest, window) / 2**32
         count = max(math.floor(each + luck), budget.novel_views if rare else 1)
-        has_tiles = window == (0, 0, *sample.size_wh) and len(windows(sample.size_wh, tile)) > 1
+        has_tiles = window == (0, 0, *sample.size_wh) and len(tile_grid(sample.size_wh, tile)) > 1
         smallest = SMALLEST_BESIDE_TILES if has_tiles else 0
         groups.append(
             [
-                View.of(Piece(sample, window, size.of(window_size(window), zoom), turn % 2 == 1, smallest=smallest))
+                View.of(Crop(sample, window, size.of(window_size(window), zoom), turn % 2 == 1, smallest=smallest))
                 for turn, zoom in enumerate(ZOOMS[: 1 if has_tiles else count])
             ]
         )

@@ -26,7 +26,7 @@ def _image(path: Path, digest: str | None) -> Image.Image:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Crop:
     sample: Sample
     window: Window
     size_wh: tuple[int, int]
@@ -59,11 +59,11 @@ class Piece:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Crop, ...]
     size_wh: tuple[int, int]
 
     @classmethod
-    def of(cls, piece: Piece) -> "View":
+    def of(cls, piece: Crop) -> "View":
         return cls((piece,), piece.size_wh)
 
     def render(self) -> NDArray[np.uint8]:
@@ -77,7 +77,7 @@ class View:
         return canvas
 
 
-class Marks(NamedTuple):
+class Targets(NamedTuple):
     """What the labels say of a view. G: objects. C: classes."""
 
     boxes: Tensor  # (G, 4)
@@ -85,11 +85,11 @@ class Marks(NamedTuple):
     ignored: Tensor  # (I, 4) boxes that are neither object nor background
     open: Tensor  # (C,) classes that may be there, unmarked
 
-    def to(self, device: torch.device) -> "Marks":
-        return Marks(*(part.to(device, non_blocking=True) for part in self))
+    def to(self, device: torch.device) -> "Targets":
+        return Targets(*(part.to(device, non_blocking=True) for part in self))
 
 
-class Labeller:
+class TargetEncoder:
     """Gives views their marks, in a model's class numbers."""
 
     def __init__(self, classes: Sequence[str], novel: Collection[str]) -> None:
@@ -97,7 +97,7 @@ class Labeller:
         self.novel = frozenset(novel)
         self.is_novel = torch.tensor([name in self.novel for name in classes])
 
-    def open_classes(self, view: View) -> Tensor:
+    def not_exhaustive_classes(self, view: View) -> Tensor:
         """Return (C,) flags. Whoever marks a few examples of a class seldom marks every one in those images."""
         closed = frozenset.intersection(*(piece.sample.labelled for piece in view.pieces))
         if any(not self.novel.isdisjoint(piece.sample.labels) for piece in view.pieces):
@@ -106,12 +106,12 @@ class Labeller:
         flags[[self.numbers[name] for name in closed if name in self.numbers]] = False
         return flags
 
-    def __call__(self, view: View) -> Marks:
-        boxes, counted, ignored = (np.concatenate(p) for p in zip(*map(Piece.placed_boxes, view.pieces), strict=True))
+    def __call__(self, view: View) -> Targets:
+        boxes, counted, ignored = (np.concatenate(p) for p in zip(*map(Crop.placed_boxes, view.pieces), strict=True))
         labels = np.array([self.numbers.get(name, -1) for piece in view.pieces for name in piece.sample.labels], int)
-        return Marks(
+        return Targets(
             torch.from_numpy(boxes[counted]).float(),
             torch.from_numpy(labels[counted]),
             torch.from_numpy(boxes[ignored]).float(),
-            self.open_classes(view),
+            self.not_exhaustive_classes(view),
         )

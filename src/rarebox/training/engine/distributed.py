@@ -19,17 +19,17 @@ def rank() -> int:
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
-def size() -> int:
+def world_size() -> int:
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
 def shard(items: Sequence[T]) -> Sequence[T]:
     """Return this process's part of the items. No item is in two parts."""
-    return items[rank() :: size()]
+    return items[rank() :: world_size()]
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
+def process_group(device: torch.device) -> Iterator[None]:
     """Join the other processes while the block runs. Only the first one reports."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
         yield
@@ -53,9 +53,9 @@ def joined(device: torch.device) -> Iterator[None]:
 def gather(rows: Tensor) -> Tensor:
     """Return every process's rows, end to end and on the CPU. Their numbers may differ."""
     rows = rows.cpu()
-    if size() == 1:
+    if world_size() == 1:
         return rows
-    counts = torch.zeros(size(), dtype=torch.long)
+    counts = torch.zeros(world_size(), dtype=torch.long)
     counts[rank()] = len(rows)
     distributed.all_reduce(counts)
     parts = [
@@ -67,13 +67,13 @@ def gather(rows: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def from_first(values: Tensor) -> Tensor:
+def broadcast(values: Tensor) -> Tensor:
     """Return the first process's values, so that all hold the same ones."""
     return gather(values[None])[0].to(values.device)
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def barrier_on_error() -> Iterator[None]:
     """Let no process past the block until all are through it, and stop them all if one fails in it."""
     failure: RareboxError | None = None
     try:

@@ -17,7 +17,7 @@ from rarebox.errors import RareboxError
 from rarebox.model.tensor_file import read_tensors, write_tensors
 from rarebox.progress import log, track
 from rarebox.training.engine import distributed
-from rarebox.training.engine.run_dir import Run
+from rarebox.training.engine.run_dir import RunDir
 
 SECONDS_BETWEEN_CHECKPOINTS = 30.0
 STEPS_BETWEEN_RECORDS = 20
@@ -31,7 +31,7 @@ class Schedule:
     drops: tuple[float, ...] | None = None  # shares of the steps at which the rate falls tenfold; else it glides to 0
     clip: float | None = None  # the largest gradient norm
 
-    def rate_at(self, step: int) -> float:
+    def lr_at(self, step: int) -> float:
         warming = min(1.0, (step + 1) / max(1, self.warmup_steps))
         if self.drops is None:
             return self.rate * min(warming, (1 - step / self.steps) / 0.7)
@@ -83,7 +83,7 @@ def fit(
     batches: Callable[[int], Iterator[Sequence[Any]]],
     optimisers: Sequence[Optimizer],
     schedule: Schedule,
-    run: Run,
+    run: RunDir,
 ) -> None:
     """Train the parameters of `objective` that require gradients. It maps a part of a batch to named losses.
 
@@ -91,13 +91,13 @@ def fit(
     """
     weights: dict[str, Tensor] = {name: p for name, p in objective.named_parameters() if p.requires_grad}
     checkpoint, first = run.checkpoint(stage), 0
-    with distributed.together():
+    with distributed.barrier_on_error():
         if checkpoint.exists():
             first = _restore(read_tensors(checkpoint), weights, optimisers)
             log.info("%s: continuing after step %d of %d", stage, first, schedule.steps)
-        run.rewind(stage, first)
+        run.truncate_log(stage, first)
     network = objective.train()
-    if distributed.size() > 1:
+    if distributed.world_size() > 1:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its successor is not in torch 2.11
             network = DistributedDataParallel(objective, broadcast_buffers=False)
     recent: list[dict[str, Tensor]] = []
@@ -111,7 +111,7 @@ def fit(
             nn.utils.clip_grad_norm_(weights.values(), schedule.clip)
         for optimiser in optimisers:
             for group in optimiser.param_groups:
-                group["lr"] = schedule.rate_at(step)
+                group["lr"] = schedule.lr_at(step)
             optimiser.step()
 
         # The host waits for the device only here, between steps. Each process would see its own time.
@@ -127,7 +127,7 @@ def fit(
                 f"{run.folder}: the loss stopped being finite by step {done} of stage {stage}. The last good state "
                 "is kept. Train into another --out with a lower `rate` in --config."
             )
-        run.record(stage, done, "losses", means)
+        run.log_metrics(stage, done, "losses", means)
         if due and distributed.rank() == 0:
             write_tensors(checkpoint, _state(weights, optimisers if done < schedule.steps else (), done), durable=True)
         saved = now if due else saved

@@ -18,7 +18,7 @@ from rarebox.model.tensor_file import read_tensors, write_tensors
 from rarebox.training.engine import distributed
 
 
-class Run:
+class RunDir:
     """Where a run keeps its checkpoints and its log. Only the first process writes."""
 
     def __init__(self, folder: Path, seed: int, board: Any = None) -> None:
@@ -27,7 +27,7 @@ class Run:
     def checkpoint(self, stage: str) -> Path:
         return self.folder / UNFINISHED / f"{stage}.safetensors"
 
-    def memo(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    def load_or_compute(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """Return what all processes compute together, or what they did before the run was interrupted."""
         with suppress(RareboxError):
             return read_tensors(self.checkpoint(name))
@@ -36,7 +36,7 @@ class Run:
             write_tensors(self.checkpoint(name), tensors)
         return tensors
 
-    def record(self, stage: str, step: int, kind: str, values: Mapping[str, Any]) -> None:
+    def log_metrics(self, stage: str, step: int, kind: str, values: Mapping[str, Any]) -> None:
         """Log a stage's "losses" or its "val" scores."""
         if distributed.rank():
             return
@@ -53,7 +53,7 @@ class Run:
                 if value is not None:
                     self.board.add_scalar(f"{stage}/{name}", value, step)
 
-    def rewind(self, stage: str, step: int) -> None:
+    def truncate_log(self, stage: str, step: int) -> None:
         """Forget what the log says of a stage after that step, which is about to be done again."""
         path = self.folder / LOG_FILE
         if distributed.rank() or not path.exists():
@@ -88,17 +88,17 @@ def _board(folder: Path) -> Any:
 
 
 @contextmanager
-def running(folder: Path, description: Mapping[str, Any], seed: int, *, tensorboard: bool = False) -> Iterator[Run]:
+def open_run(folder: Path, description: Mapping[str, Any], seed: int, *, tensorboard: bool = False) -> Iterator[RunDir]:
     """Hold the folder for this run. If the block ends well, the checkpoints go."""
     with ExitStack() as stack:
         board = None
-        with distributed.together():
+        with distributed.barrier_on_error():
             if distributed.rank() == 0:
                 _claim(folder, description, stack)
                 board = stack.enter_context(_board(folder)) if tensorboard else None
-        with distributed.together():
+        with distributed.barrier_on_error():
             if not (folder / UNFINISHED).is_dir():
                 raise RareboxError(f"{folder}: must be on a disk that all the job's machines share.")
-        yield Run(folder, seed, board)
+        yield RunDir(folder, seed, board)
     if distributed.rank() == 0:
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rarebox.model.box_ops import generalised_iou, iou, sides
+from rarebox.model.box_ops import box_wh, generalised_iou, iou
 from rarebox.model.device import mixed_precision
 from rarebox.model.vit.dense_proposer import DenseProposer, cell_centres
-from rarebox.training.augment.views import Marks
+from rarebox.training.augment.views import Targets
 
 LIKENESS = 0.15  # from which a patch may be an unmarked object, and is not taught as background
 MOST_SUSPECT = 0.4  # of the cells outside the boxes
@@ -41,7 +41,7 @@ def _or_none(boxes: Tensor) -> Tensor:
 def assign(boxes: Tensor, rows: int, columns: int, stride: float) -> Assignment:
     """Give each place to a box that holds it: a small one, and one whose centre is near."""
     boxes, places = _or_none(boxes), cell_centres(rows, columns, stride, boxes.device).flatten(0, 1)
-    halves = (sides(boxes) / 2).clamp(min=0.55 * stride)  # so that the smallest box still holds a place
+    halves = (box_wh(boxes) / 2).clamp(min=0.55 * stride)  # so that the smallest box still holds a place
     across, down = (((places[:, i, None] - (boxes[:, i] + boxes[:, i + 2]) / 2) / halves[:, i]).abs() for i in (0, 1))
     reach, off_centre = torch.maximum(across, down), across.square() + down.square()
     owner = ((off_centre + 0.25) * halves.prod(dim=1).sqrt() + 1e6 * (reach > 1)).argmin(dim=1, keepdim=True)
@@ -58,7 +58,7 @@ def object_sums(features: Tensor, boxes: Tensor, labels: Tensor, classes: int, p
     return sums
 
 
-def cell_targets(marks: Marks, likeness: Tensor, near_only: bool, patch: int) -> Tensor:
+def cell_targets(marks: Targets, likeness: Tensor, near_only: bool, patch: int) -> Tensor:
     """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the share of IoU to predict.
 
     `likeness` is (h, w): how much each patch looks like a class that may be unmarked here. With `near_only`,
@@ -94,7 +94,7 @@ def _padded(maps: list[Tensor]) -> Tensor:
     return torch.stack([F.pad(m, (0, 0, 0, columns - m.shape[1], 0, rows - m.shape[0])) for m in maps]).float()
 
 
-class ProposerObjective(nn.Module):
+class ProposerCriterion(nn.Module):
     """Maps views, each with its "tokens" and its "targets", to the proposer's losses."""
 
     def __init__(self, proposer: DenseProposer) -> None:
@@ -108,7 +108,7 @@ class ProposerObjective(nn.Module):
             cells = self.proposer(tokens * F.dropout(torch.ones_like(tokens[:, :1, :1]), TOKEN_DROPOUT), present)
         truth, (box_weights, weights, share) = targets[..., :4], targets[..., 4:].unbind(-1)
         objects = box_weights.sum().clamp(min=1)
-        errors = (cells.boxes - truth).abs() / sides(truth).clamp(min=self.proposer.patch / 2).repeat(1, 1, 1, 2)
+        errors = (cells.boxes - truth).abs() / box_wh(truth).clamp(min=self.proposer.patch / 2).repeat(1, 1, 1, 2)
         laplace = (errors * (-cells.log_errors).exp() + cells.log_errors).mean(dim=-1)
         qualities = iou(cells.boxes.detach(), truth) * share
         return {

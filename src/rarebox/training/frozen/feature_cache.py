@@ -13,13 +13,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from rarebox.config.model_card import Card
+from rarebox.config.model_card import ModelCard
 from rarebox.errors import RareboxError
 from rarebox.files import cache_dir
 from rarebox.inference.predictor import Model
 from rarebox.model.detector import Detector
 from rarebox.model.device import choose_device, has_bf16
-from rarebox.model.nms import Found
+from rarebox.model.nms import PaddedDetections
 from rarebox.model.serialization import as_model
 from rarebox.model.tensor_file import checksum, read_tensors, write_tensors
 from rarebox.model.vit.backbone import FrozenViT
@@ -107,10 +107,10 @@ class _FromCache(nn.Module):
         super().__init__()
         self.detector, self.cache = detector, FeatureCache(detector.backbone, choose_device())
 
-    def forward(self, pixels: Tensor) -> Found:
+    def forward(self, pixels: Tensor) -> PaddedDetections:
         return self.detector.detect(self.cache.of_pixels(pixels), (pixels.shape[1], pixels.shape[2]))
 
 
-def cached_model(card: Card, detector: Detector) -> Model:
+def cached_model(card: ModelCard, detector: Detector) -> Model:
     """As `as_model`, for images that training has seen or may see: a frozen backbone's features are shared with it."""
     return as_model(card, _FromCache(detector) if isinstance(detector.backbone, FrozenViT) else detector)

@@ -12,7 +12,7 @@ from rarebox.errors import RareboxError
 MEMORY_BYTES = 1_000_000_000
 
 
-class Shelf:
+class SpillBuffer:
     """A list of named tensors. The first ones stay on the device, and the rest go to a file that has no name."""
 
     def __init__(self, device: torch.device) -> None:
@@ -20,7 +20,7 @@ class Shelf:
         self.room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else MEMORY_BYTES
         self.items: list[dict[str, Tensor] | tuple[int, int]] = []
 
-    def __enter__(self) -> "Shelf":
+    def __enter__(self) -> "SpillBuffer":
         self.file = tempfile.TemporaryFile()
         return self
 

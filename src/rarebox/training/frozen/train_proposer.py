@@ -15,11 +15,11 @@ from rarebox.prefetch import batched
 from rarebox.training.engine import distributed
 from rarebox.training.engine.loop import Schedule, fit, seed_of
 from rarebox.training.engine.muon import Muon
-from rarebox.training.engine.run_dir import Run
-from rarebox.training.frozen.dense_loss import ProposerObjective, object_sums
-from rarebox.training.frozen.spill_buffer import Shelf
-from rarebox.training.frozen.view_dataset import Course
-from rarebox.training.frozen.whitening import fit_tokens, likeness_probes
+from rarebox.training.engine.run_dir import RunDir
+from rarebox.training.frozen.dense_loss import ProposerCriterion, object_sums
+from rarebox.training.frozen.spill_buffer import SpillBuffer
+from rarebox.training.frozen.view_dataset import ViewDataset
+from rarebox.training.frozen.whitening import fit_lda_probes, fit_tokens
 
 MOST_VIEWS = 6000  # a process
 SAMPLED_PATCHES = 20_000
@@ -27,18 +27,21 @@ BATCHES_SORTED_TOGETHER = 8
 DECAY = 0.1
 
 
-def _chosen(course: Course) -> list[int]:
+def _chosen(course: ViewDataset) -> list[int]:
     """Return this process's views, or as many as it can keep at hand, with those of rare classes the likeliest."""
     numbers = course.share()
     keys = np.random.default_rng(0).exponential(size=len(numbers)) / course.repeats[numbers]
     return sorted(numbers[index] for index in np.argsort(keys)[:MOST_VIEWS])
 
 
-def _study(course: Course, numbers: Sequence[int], proposer: DenseProposer) -> dict[str, Tensor]:
-    """Return the proposer's `reduction`, fitted now if it never was, and each class's `likeness_probes`."""
+def _study(course: ViewDataset, numbers: Sequence[int], proposer: DenseProposer) -> dict[str, Tensor]:
+    """Return the proposer's `reduction`, fitted now if it never was, and each class's `fit_lda_probes`."""
     backbone, device = course.cache.backbone, course.cache.device
     patches, sums = [], torch.zeros(len(course.labeller.numbers), backbone.width + 1, device=device)
-    generator, each = torch.Generator().manual_seed(0), math.ceil(SAMPLED_PATCHES / distributed.size() / len(numbers))
+    generator, each = (
+        torch.Generator().manual_seed(0),
+        math.ceil(SAMPLED_PATCHES / distributed.world_size() / len(numbers)),
+    )
     for number, features in course.read(numbers, "Computing features"):
         flat, marks = features.flatten(0, 1), course.labeller(course.views[number]).to(device)
         patches.append(flat[torch.randperm(len(flat), generator=generator)[:each].to(device)])
@@ -46,8 +49,8 @@ def _study(course: Course, numbers: Sequence[int], proposer: DenseProposer) -> d
     sampled, sums = distributed.gather(torch.cat(patches)).float(), distributed.gather(sums[None]).sum(dim=0)
     if not proposer.reduction.is_fitted:
         fit_tokens(proposer.reduction, sampled.flatten(1))
-    probes = likeness_probes(sampled[:, -1], sums[:, :-1] / sums[:, -1:].clamp(min=1e-6)) * (sums[:, -1] > 0)
-    return {"probes": distributed.from_first(probes), **proposer.reduction.state_dict()}
+    probes = fit_lda_probes(sampled[:, -1], sums[:, :-1] / sums[:, -1:].clamp(min=1e-6)) * (sums[:, -1] > 0)
+    return {"probes": distributed.broadcast(probes), **proposer.reduction.state_dict()}
 
 
 def optimisers_for(weights: list[nn.Parameter], rate: float) -> list[torch.optim.Optimizer]:
@@ -57,7 +60,7 @@ def optimisers_for(weights: list[nn.Parameter], rate: float) -> list[torch.optim
     return [adam, Muon(matrices, rate, DECAY)] if matrices else [adam]
 
 
-def alike_batches(repeats: np.ndarray, is_wide: list[bool], size: int, seed: int) -> Iterator[list[int]]:
+def aspect_grouped_batches(repeats: np.ndarray, is_wide: list[bool], size: int, seed: int) -> Iterator[list[int]]:
     """Yield batches without end. Upright and wide views go apart, since padding one to the other wastes a third."""
     shuffler = random.Random(seed)
     for pool in batched(endless_indices(repeats, seed), BATCHES_SORTED_TOGETHER * size):
@@ -66,24 +69,30 @@ def alike_batches(repeats: np.ndarray, is_wide: list[bool], size: int, seed: int
 
 
 def train_proposer(
-    name: str, proposer: DenseProposer, learner: nn.Module, course: Course, schedule: Schedule, batch: int, run: Run
+    name: str,
+    proposer: DenseProposer,
+    learner: nn.Module,
+    course: ViewDataset,
+    schedule: Schedule,
+    batch: int,
+    run: RunDir,
 ) -> None:
     """Train `learner`, which is the proposer or a layer of it."""
     numbers = _chosen(course)
-    studied = run.memo(f"{name} study", lambda: _study(course, numbers, proposer))
+    studied = run.load_or_compute(f"{name} study", lambda: _study(course, numbers, proposer))
     probes = studied.pop("probes").to(course.cache.device)
     proposer.reduction.load_state_dict(studied)
     proposer.requires_grad_(False)
     optimisers = optimisers_for(list(learner.requires_grad_(True).parameters()), schedule.rate)
     is_wide = [course.views[number].size_wh[0] > course.views[number].size_wh[1] for number in numbers]
-    size, seed = math.ceil(batch / distributed.size()), seed_of(run.seed, name, distributed.rank())
+    size, seed = math.ceil(batch / distributed.world_size()), seed_of(run.seed, name, distributed.rank())
 
     def batches(first: int) -> Iterator[list[list[dict[str, Tensor]]]]:
         for number, features in course.read(numbers, "Preparing the proposer's lessons"):
             targets = course.targets(number, features, probes)
             shelf.append({"tokens": proposer.tokens(features).half(), "targets": targets})
-        drawn = islice(alike_batches(course.repeats[numbers], is_wide, size, seed), first, None)
+        drawn = islice(aspect_grouped_batches(course.repeats[numbers], is_wide, size, seed), first, None)
         return ([[shelf[index] for index in indices]] for indices in drawn)
 
-    with Shelf(course.cache.device) as shelf:
-        fit(name, ProposerObjective(proposer), batches, optimisers, schedule, run)
+    with SpillBuffer(course.cache.device) as shelf:
+        fit(name, ProposerCriterion(proposer), batches, optimisers, schedule, run)

@@ -9,27 +9,27 @@ import torch
 from torch import Tensor
 
 from rarebox.progress import track
-from rarebox.training.augment.views import Labeller, View
+from rarebox.training.augment.views import TargetEncoder, View
 from rarebox.training.engine import distributed
 from rarebox.training.frozen.dense_loss import cell_targets
 from rarebox.training.frozen.feature_cache import FeatureCache
-from rarebox.training.roi.table import untrusted_views
+from rarebox.training.roi.table import partially_labelled_views
 
 
 @dataclass(frozen=True)
-class Course:
+class ViewDataset:
     views: list[View]
     repeats: np.ndarray  # how often the proposer sees each, in an epoch
-    labeller: Labeller
+    labeller: TargetEncoder
     cache: FeatureCache
 
     @cached_property
-    def open_by_view(self) -> Tensor:
-        return torch.stack([self.labeller.open_classes(view) for view in self.views])
+    def not_exhaustive(self) -> Tensor:
+        return torch.stack([self.labeller.not_exhaustive_classes(view) for view in self.views])
 
     @cached_property
     def untrusted(self) -> list[bool]:
-        return untrusted_views(self.open_by_view, self.labeller.is_novel).tolist()
+        return partially_labelled_views(self.not_exhaustive, self.labeller.is_novel).tolist()
 
     def share(self) -> list[int]:
         """Return the numbers of this process's views. With fewer views than processes, some take one twice."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rarebox.geometry.statistics import class_means
-from rarebox.model.vit.dense_proposer import Reduction
+from rarebox.model.vit.dense_proposer import FixedProjection
 from rarebox.training.engine import distributed
 
 SHRINKAGE = 0.3
@@ -15,19 +15,19 @@ def _principal(covariance: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values[-count:].clamp(min=1e-4), vectors[:, -count:]
 
 
-def _set(reduction: Reduction, mean: Tensor, matrix: Tensor) -> None:
-    reduction.mean.copy_(distributed.from_first(mean))
-    reduction.matrix.copy_(distributed.from_first(matrix))
+def _set(reduction: FixedProjection, mean: Tensor, matrix: Tensor) -> None:
+    reduction.mean.copy_(distributed.broadcast(mean))
+    reduction.matrix.copy_(distributed.broadcast(matrix))
 
 
-def fit_tokens(reduction: Reduction, patches: Tensor) -> None:
+def fit_tokens(reduction: FixedProjection, patches: Tensor) -> None:
     """Keep the main directions of (R, D) patch features, with their variances half evened out."""
     mean, spread = patches.mean(dim=0), patches.std(dim=0) + 1e-3
     values, vectors = _principal(((patches - mean) / spread).T.cov(), reduction.width)
     _set(reduction, mean, vectors * values**-0.25 / values.sqrt().mean().sqrt() / spread[:, None])
 
 
-def fit_regions(reduction: Reduction, features: Tensor, labels: Tensor, classes: int) -> None:
+def fit_regions(reduction: FixedProjection, features: Tensor, labels: Tensor, classes: int) -> None:
     """Whiten (R, D) object features by their covariance within classes, and keep the main directions.
 
     What varies among the many examples of common classes, such as light and pose, also varies for rare ones.
@@ -45,7 +45,7 @@ def fit_regions(reduction: Reduction, features: Tensor, labels: Tensor, classes:
     _set(reduction, mean, whiten @ _principal(spread, reduction.width)[1])
 
 
-def likeness_probes(patches: Tensor, means: Tensor) -> Tensor:
+def fit_lda_probes(patches: Tensor, means: Tensor) -> Tensor:
     """Return (D + 1, C) linear maps, bias last, that give 0 for an average patch and 1 for a class's (C, D) mean."""
     centre = patches.mean(dim=0)
     covariance, offsets = (patches - centre).T.cov(), (means - centre).T

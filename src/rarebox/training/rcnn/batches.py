@@ -17,48 +17,48 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rarebox.data.dataset import Sample
 from rarebox.data.sampling import endless_indices
-from rarebox.data.transforms import WorkingSize
+from rarebox.data.transforms import ResizeSpec
 from rarebox.prefetch import batched, prefetched
-from rarebox.training.augment.views import Labeller, Marks, Piece, View
+from rarebox.training.augment.views import Crop, TargetEncoder, Targets, View
 from rarebox.training.engine import distributed
 from rarebox.training.engine.loop import seed_of
-from rarebox.training.rcnn.mpsr import Closeups, closeups_of
+from rarebox.training.rcnn.mpsr import ObjectPyramids, object_pyramids_of
 
 FULL_SIZE = 1333
 SHORT_SIDE_STEP = 32  # at the full size
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     pixels: Tensor  # (B, H, W, 3)
     sizes_wh: Tensor  # (B, 2) of each image, without its padding
     boxes: Tensor  # (B, G, 4)
     labels: Tensor  # (B, G)
     ignored: Tensor  # (B, I, 4)
     weight: float = 1.0  # of its losses, so that every image of the batch counts the same
-    closeups: Closeups | None = None
+    closeups: ObjectPyramids | None = None
 
     @classmethod
-    def of(cls, pixels: Tensor, sizes_wh: Sequence[tuple[int, int]], marks: Sequence[Marks]) -> "Part":
+    def of(cls, pixels: Tensor, sizes_wh: Sequence[tuple[int, int]], marks: Sequence[Targets]) -> "MicroBatch":
         def padded(rows: list[Tensor], least: int) -> Tensor:
             return pad_sequence([*rows, rows[0].new_zeros(least, *rows[0].shape[1:])], batch_first=True)[:-1]
 
         boxes, labels = padded([own.boxes for own in marks], 1), padded([own.labels for own in marks], 1)
         return cls(pixels, torch.tensor(sizes_wh).float(), boxes, labels, padded([own.ignored for own in marks], 0))
 
-    def to(self, device: torch.device) -> "Part":
+    def to(self, device: torch.device) -> "MicroBatch":
         def sent(tensor: Tensor) -> Tensor:
             # Only a copy from pinned memory lets the host go on.
             return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
-        closeups = self.closeups and Closeups([*map(sent, self.closeups.pixels)], sent(self.closeups.labels))
+        closeups = self.closeups and ObjectPyramids([*map(sent, self.closeups.pixels)], sent(self.closeups.labels))
         pixels, sizes_wh, boxes, labels, ignored = map(sent, self[:5])
-        return Part(pixels, sizes_wh, boxes, labels, ignored, self.weight, closeups)
+        return MicroBatch(pixels, sizes_wh, boxes, labels, ignored, self.weight, closeups)
 
 
-def training_sizes(image_size: int, short_sides: tuple[int, int]) -> list[WorkingSize]:
+def training_sizes(image_size: int, short_sides: tuple[int, int]) -> list[ResizeSpec]:
     """Return the sizes among which each image's is drawn."""
     sides = [*range(min(short_sides), max(short_sides), SHORT_SIDE_STEP), max(short_sides)]
-    return [WorkingSize(image_size, max(1, round(side * image_size / FULL_SIZE))) for side in sides]
+    return [ResizeSpec(image_size, max(1, round(side * image_size / FULL_SIZE))) for side in sides]
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,11 @@ class Batches:
 
     samples: Sequence[Sample]
     repeats: NDArray[np.float64]
-    sizes: Sequence[WorkingSize]
+    sizes: Sequence[ResizeSpec]
     batch_size: int  # at least the number of processes
-    part_size: int
-    closeup_sides: Sequence[int]
-    labeller: Labeller
+    micro_batch_size: int
+    pyramid_sides: Sequence[int]
+    labeller: TargetEncoder
     seed: int
 
     def _drawn(self) -> Iterator[list[Sample]]:
@@ -85,35 +85,35 @@ class Batches:
                 yield waiting[wide]
                 waiting[wide] = []
 
-    def pieces(self, first: int) -> Iterator[list[Piece]]:
+    def pieces(self, first: int) -> Iterator[list[Crop]]:
         """Yield this process's images of each step from `first` on, with those of like size side by side."""
         for step, samples in enumerate(islice(self._drawn(), first, None), first):
             luck = random.Random(seed_of(self.seed, step))
             pieces = [
-                Piece(s, (0, 0, *s.size_wh), luck.choice(self.sizes).of(s.size_wh), mirrored=luck.random() < 0.5)
+                Crop(s, (0, 0, *s.size_wh), luck.choice(self.sizes).of(s.size_wh), mirrored=luck.random() < 0.5)
                 for s in samples
             ]
             yield sorted(distributed.shard(pieces), key=lambda piece: min(piece.size_wh))
 
-    def _part(self, job: tuple[list[Piece], float, int]) -> Part:
+    def _part(self, job: tuple[list[Crop], float, int]) -> MicroBatch:
         pieces, weight, seed = job
         sizes = [piece.size_wh for piece in pieces]
         canvas = max(width for width, _ in sizes), max(height for _, height in sizes)
         views = [View((piece,), canvas) for piece in pieces]
         pixels = torch.from_numpy(np.stack([view.render() for view in views]))
-        closeups = closeups_of(pieces, self.closeup_sides, self.labeller.numbers, random.Random(seed))
-        return Part.of(pixels, sizes, [*map(self.labeller, views)])._replace(weight=weight, closeups=closeups)
+        closeups = object_pyramids_of(pieces, self.pyramid_sides, self.labeller.numbers, random.Random(seed))
+        return MicroBatch.of(pixels, sizes, [*map(self.labeller, views)])._replace(weight=weight, closeups=closeups)
 
-    def from_step(self, first: int) -> Iterator[list[Part]]:
+    def from_step(self, first: int) -> Iterator[list[MicroBatch]]:
         """Yield this process's parts of each step. Other threads decode those of the next steps meanwhile."""
         own = len(distributed.shard(range(self.batch_size)))
-        count = -(-own // self.part_size)
+        count = -(-own // self.micro_batch_size)
 
-        def jobs() -> Iterator[tuple[list[Piece], float, int]]:
+        def jobs() -> Iterator[tuple[list[Crop], float, int]]:
             for step, pieces in enumerate(self.pieces(first), first):
                 for number in range(count):
                     some = pieces[own * number // count : own * (number + 1) // count]
-                    weight = len(some) * count * distributed.size() / self.batch_size
+                    weight = len(some) * count * distributed.world_size() / self.batch_size
                     yield some, weight, seed_of(self.seed, step, distributed.rank(), number)
 
         return batched(prefetched(self._part, jobs()), count)

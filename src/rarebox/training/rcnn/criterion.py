@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rarebox.config.methods import Stage
-from rarebox.model.box_ops import area, deltas_between, take
+from rarebox.model.box_ops import area, batched_gather, encode_deltas
 from rarebox.model.detector import Detector
 from rarebox.model.rcnn.fpn import Pyramid
 from rarebox.model.rcnn.rpn import DELTA_WEIGHTS, RATIOS, anchors_of
-from rarebox.training.rcnn.batches import Part
+from rarebox.training.rcnn.batches import MicroBatch
 from rarebox.training.rcnn.matcher import draw, match, spread
 from rarebox.training.rcnn.mpsr import LEVELS_BY_SIDE
-from rarebox.training.roi.criterion import Census, HeadObjective, Regions
+from rarebox.training.roi.criterion import ClassCounts, HeadCriterion, RoIBatch
 
 ANCHORS, ANCHOR_OBJECT_SHARE, ANCHOR_IOUS = 256, 0.5, (0.3, 0.7)
 REGION_OBJECT_SHARE, REGION_IOUS = 0.25, (0.5, 0.5)
@@ -30,10 +30,10 @@ def central_anchors(pyramid: Pyramid, level: int) -> Tensor:
     return anchors.flatten().expand(len(pyramid.cells), -1)
 
 
-class DetectorObjective(nn.Module):
+class DetectorCriterion(nn.Module):
     """Maps a part of a batch to named losses. Making one sets which of the detector's parameters learn."""
 
-    def __init__(self, detector: Detector, stage: Stage, census: Census, regions: int) -> None:
+    def __init__(self, detector: Detector, stage: Stage, counts: ClassCounts, regions: int) -> None:
         super().__init__()
         self.stage, self.regions = stage, regions
         self.backbone: Any = detector.backbone
@@ -46,35 +46,42 @@ class DetectorObjective(nn.Module):
             detector.retain().requires_grad_(True)
         if stage.gradient_scales is not None:
             self.proposer.entry.gradient_scale, self.pooler.entry.gradient_scale = stage.gradient_scales
-        self.of_head = HeadObjective(detector.head, stage, census, detector.retained)
+        self.of_head = HeadCriterion(detector.head, stage, counts, detector.retained)
 
-    def _proposer_losses(self, pyramid: Pyramid, part: Part) -> dict[str, Tensor]:
+    def _proposer_losses(self, pyramid: Pyramid, part: MicroBatch) -> dict[str, Tensor]:
         anchors = anchors_of(pyramid)
         matches = match(anchors[None], part.boxes, part.ignored, ANCHOR_IOUS, closest=True)
         chosen, filled = draw(matches.is_object, matches.is_background, ANCHORS, ANCHOR_OBJECT_SHARE)
         is_object = matches.is_object.gather(1, chosen) & filled
-        wanted = deltas_between(anchors[chosen], take(part.boxes, matches.nearest.gather(1, chosen)), DELTA_WEIGHTS)
+        wanted = encode_deltas(
+            anchors[chosen], batched_gather(part.boxes, matches.nearest.gather(1, chosen)), DELTA_WEIGHTS
+        )
         logits, deltas = self.proposer.at(pyramid, chosen)
         objectness = F.binary_cross_entropy_with_logits(logits, is_object.float(), filled.float(), reduction="sum")
         box = ((deltas - wanted).abs().sum(dim=-1) * is_object).sum()
         return {"objectness": objectness / (ANCHORS * len(chosen)), "proposal box": box / (ANCHORS * len(chosen))}
 
-    def _head_losses(self, pyramid: Pyramid, part: Part) -> dict[str, Tensor]:
+    def _head_losses(self, pyramid: Pyramid, part: MicroBatch) -> dict[str, Tensor]:
         candidates = torch.cat([self.proposer.propose(pyramid, part.sizes_wh)[0], part.boxes], dim=1)
         matches = match(candidates, part.boxes, part.ignored, REGION_IOUS)
         is_background = matches.is_background & (area(candidates) > 0)
         chosen, filled = draw(matches.is_object, is_background, self.regions, REGION_OBJECT_SHARE)
-        boxes, nearest = take(candidates, chosen), matches.nearest.gather(1, chosen)
+        boxes, nearest = batched_gather(candidates, chosen), matches.nearest.gather(1, chosen)
         is_object = matches.is_object.gather(1, chosen)
         labels = torch.where(is_object, part.labels.gather(1, nearest), self.of_head.head.classifier.classes)
-        columns = self.pooler(pyramid, boxes), labels, deltas_between(boxes, take(part.boxes, nearest)), is_object
+        columns = (
+            self.pooler(pyramid, boxes),
+            labels,
+            encode_deltas(boxes, batched_gather(part.boxes, nearest)),
+            is_object,
+        )
         # Where an image has too few regions, others stand in for them, so that the count stays fixed.
         rows = spread(filled.flatten())
         features, labels, deltas, is_object = (column.flatten(0, 1).index_select(0, rows) for column in columns)
-        losses = self.of_head(Regions(features, labels, deltas, is_object.float()))
+        losses = self.of_head(RoIBatch(features, labels, deltas, is_object.float()))
         return {name: loss.float() * filled.any() for name, loss in losses.items()}
 
-    def _closeup_losses(self, part: Part) -> dict[str, Tensor]:
+    def _closeup_losses(self, part: MicroBatch) -> dict[str, Tensor]:
         objectness = classes = part.boxes.new_zeros(())
         if part.closeups is not None:
             labels = part.closeups.labels
@@ -90,7 +97,7 @@ class DetectorObjective(nn.Module):
                 classes = classes + CLOSEUP_CLASS_WEIGHT * loss / len(part.closeups.pixels)
         return {"close-up objectness": objectness, "close-up class": classes}
 
-    def forward(self, part: Part) -> dict[str, Tensor]:
+    def forward(self, part: MicroBatch) -> dict[str, Tensor]:
         part = part.to(self.of_head.prior.device)
         pyramid = self.backbone(part.pixels)
         losses = self._head_losses(pyramid, part)

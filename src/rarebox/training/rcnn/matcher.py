@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rarebox.model.box_ops import pairwise_iou, share_inside
+from rarebox.model.box_ops import pairwise_ioa, pairwise_iou
 
 BOXES_AT_ONCE = 16  # a table of every anchor against thousands of boxes would not fit in memory
 IGNORED_SHARE = 0.5
@@ -38,7 +38,7 @@ def match(
             is_best |= (table >= table.amax(dim=2, keepdim=True).clamp(min=1e-9)).any(dim=1)
     for first in range(0, ignored.shape[1], BOXES_AT_ONCE):
         some = ignored[:, first : first + BOXES_AT_ONCE]
-        on_it = (share_inside(candidates, some) >= IGNORED_SHARE) | (pairwise_iou(candidates, some) >= thresholds[0])
+        on_it = (pairwise_ioa(candidates, some) >= IGNORED_SHARE) | (pairwise_iou(candidates, some) >= thresholds[0])
         spared |= on_it.any(dim=2)
     is_object = is_best | (overlap >= thresholds[1])
     return Matches(nearest, is_object, (overlap < thresholds[0]) & ~is_object & ~spared)

@@ -9,24 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rarebox.training.augment.views import Piece, View
+from rarebox.training.augment.views import Crop, View
 
 # A crop's side, and the levels that it feeds for objectness and for the head. Level 0 is P2.
 LEVELS_BY_SIDE = {32: (0, 0), 64: (1, 0), 128: (2, 0), 256: (3, 1), 512: (4, 2), 800: (4, 3)}
 SHIFT = 0.05  # of the crop's side, at most
 
 
-class Closeups(NamedTuple):
+class ObjectPyramids(NamedTuple):
     pixels: list[Tensor]  # (O, side, side, 3) for each side
     labels: Tensor  # (O,)
 
 
-def closeup_sides(short_side: int) -> list[int]:
+def pyramid_sides(short_side: int) -> list[int]:
     """Return the sides of the crops. One larger than the images would teach a size that is never met."""
     return [side for side in LEVELS_BY_SIDE if side <= max(short_side, min(LEVELS_BY_SIDE))]
 
 
-def closeup(piece: Piece, box: np.ndarray, shift: np.ndarray, side: int) -> View:
+def closeup(piece: Crop, box: np.ndarray, shift: np.ndarray, side: int) -> View:
     """Return the square around a box. What lies outside the image stays blank."""
     reach = max(1.0, *(box[2:] - box[:2]))
     corner = (box[:2] + box[2:] - reach) / 2 + shift * reach
@@ -36,12 +36,12 @@ def closeup(piece: Piece, box: np.ndarray, shift: np.ndarray, side: int) -> View
     width, height = np.ceil((high - low) * side / reach).clip(1, (side - left, side - top)).astype(int).tolist()
     x0, y0, x1, y1 = map(math.floor, (*low, *high))
     place = (side - left - width if piece.mirrored else left), top
-    return View((Piece(piece.sample, (x0, y0, x1, y1), (width, height), piece.mirrored, place),), (side, side))
+    return View((Crop(piece.sample, (x0, y0, x1, y1), (width, height), piece.mirrored, place),), (side, side))
 
 
-def closeups_of(
-    pieces: Sequence[Piece], sides: Sequence[int], numbers: Mapping[str, int], luck: random.Random
-) -> Closeups | None:
+def object_pyramids_of(
+    pieces: Sequence[Crop], sides: Sequence[int], numbers: Mapping[str, int], luck: random.Random
+) -> ObjectPyramids | None:
     """Return the crops of a random object in each image that has one, or None if there is nothing to crop."""
     labels, crops = [], []
     for piece in pieces:
@@ -51,4 +51,6 @@ def closeups_of(
             crops.append([closeup(piece, piece.sample.boxes[number], shift, side).render() for side in sides])
     if not labels:
         return None
-    return Closeups([torch.from_numpy(np.stack(alike)) for alike in zip(*crops, strict=True)], torch.tensor(labels))
+    return ObjectPyramids(
+        [torch.from_numpy(np.stack(alike)) for alike in zip(*crops, strict=True)], torch.tensor(labels)
+    )

@@ -11,16 +11,16 @@ from rarebox.data.dataset import Dataset
 from rarebox.data.sampling import repeat_factors
 from rarebox.model.build import working_size
 from rarebox.model.detector import Detector
-from rarebox.training.augment.views import Labeller
+from rarebox.training.augment.views import TargetEncoder
 from rarebox.training.engine import distributed
 from rarebox.training.engine.loop import Schedule, fit, seed_of
-from rarebox.training.engine.run_dir import Run
+from rarebox.training.engine.run_dir import RunDir
 from rarebox.training.rcnn.batches import Batches, training_sizes
-from rarebox.training.rcnn.criterion import DetectorObjective
-from rarebox.training.rcnn.mpsr import closeup_sides
-from rarebox.training.rcnn.summarise import survey_of
-from rarebox.training.roi.criterion import Census, HeadObjective
-from rarebox.training.roi.table import Survey
+from rarebox.training.rcnn.criterion import DetectorCriterion
+from rarebox.training.rcnn.mpsr import pyramid_sides
+from rarebox.training.rcnn.summarise import extract_rois
+from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
+from rarebox.training.roi.table import RoIFeatures
 
 MOMENTUM, DECAY = 0.9, 1e-4
 HOST_BYTES = 4e9  # for the activations of a part, where the device has no memory of its own
@@ -40,7 +40,7 @@ def optimiser_of(objective: nn.Module) -> torch.optim.SGD:
     return torch.optim.SGD(learning, momentum=MOMENTUM, weight_decay=DECAY, fused=True)
 
 
-def part_size(detector: Detector, pixels: int) -> int:
+def micro_batch_size(detector: Detector, pixels: int) -> int:
     """Return how many images of that many pixels go through the network at once.
 
     It goes by the device's whole memory and never by what is free, so that a resumed run adds up the same parts.
@@ -55,10 +55,10 @@ class PaperTrainer:
     background_share = 7_000 / 41_084  # the authors' pseudo-count, against the base boxes of VOC's first split
 
     def __init__(
-        self, detector: Detector, settings: Settings, classes: Sequence[str], novel: Collection[str], run: Run
+        self, detector: Detector, settings: Settings, classes: Sequence[str], novel: Collection[str], run: RunDir
     ) -> None:
         self.detector, self.settings, self.run = detector, settings, run
-        self.labeller = Labeller(classes, novel)
+        self.labeller = TargetEncoder(classes, novel)
 
     def batches(self, stage: Stage, dataset: Dataset) -> Batches:
         settings, labels = self.settings, [sample.labels for sample in dataset.samples]
@@ -66,28 +66,28 @@ class PaperTrainer:
         sizes = training_sizes(settings.image_size, settings.short_sides)
         largest = sizes[-1]
         assert largest.short_side is not None
-        sides = closeup_sides(largest.short_side) if stage.object_pyramids else []
+        sides = pyramid_sides(largest.short_side) if stage.object_pyramids else []
         pixels = largest.long_side * largest.short_side + sum(side**2 for side in sides)
         return Batches(
             dataset.samples,
             repeat_factors(labels, repeat_threshold_of(settings, stage, labels)),
             sizes,
-            max(settings.batch_size, distributed.size()),
-            part_size(self.detector, pixels),
+            max(settings.batch_size, distributed.world_size()),
+            micro_batch_size(self.detector, pixels),
             sides,
             self.labeller,
             seed_of(self.run.seed, stage.name),
         )
 
-    def train(self, stage: Stage, dataset: Dataset, census: Census) -> HeadObjective:
-        objective = DetectorObjective(self.detector, stage, census, self.settings.regions_per_image)
+    def train(self, stage: Stage, dataset: Dataset, counts: ClassCounts) -> HeadCriterion:
+        objective = DetectorCriterion(self.detector, stage, counts, self.settings.regions_per_image)
         batches, schedule = self.batches(stage, dataset), schedule_of(self.settings, stage)
         fit(stage.name, objective, batches.from_step, [optimiser_of(objective)], schedule, self.run)
         return objective.of_head
 
-    def survey(self, dataset: Dataset) -> Survey:
+    def survey(self, dataset: Dataset) -> RoIFeatures:
         size, seed = (
             working_size(self.settings, self.detector),
             seed_of(self.settings.seed, "regions", distributed.rank()),
         )
-        return survey_of(self.detector, dataset, self.labeller, size, seed)
+        return extract_rois(self.detector, dataset, self.labeller, size, seed)

@@ -15,14 +15,14 @@ from rarebox.geometry.centres import separation
 from rarebox.geometry.margins import adapted_margins, prior_margins
 from rarebox.geometry.statistics import cosines
 from rarebox.model.device import mixed_precision
-from rarebox.model.roi_head import HeadOutput, RegionHead
+from rarebox.model.roi_head import HeadOutput, RoIHead
 
 CONSISTENCY_WEIGHT = 0.1
 SURE = 0.85  # the belief from which an unmarked region teaches its class
 
 
 @dataclass(frozen=True)
-class Regions:
+class RoIBatch:
     features: Tensor  # (R, ...) as the pooler gives them
     labels: Tensor  # (R,)
     deltas: Tensor  # (R, 4) that lead to the labelled box
@@ -33,14 +33,14 @@ class Regions:
 
 
 @dataclass(frozen=True)
-class Census:
+class ClassCounts:
     """How common each class is in a stage's data, before any resampling."""
 
     boxes: Tensor  # (N,) with background's pseudo-count
     images: Tensor  # (N,) with all the images for background
 
     @classmethod
-    def of(cls, dataset: Dataset, background_count: float) -> "Census":
+    def of(cls, dataset: Dataset, background_count: float) -> "ClassCounts":
         images = Counter(name for sample in dataset.samples for name in set(sample.labels))
         return cls(
             torch.tensor([*dataset.box_counts().values(), background_count], dtype=torch.float),
@@ -52,21 +52,21 @@ class Census:
         return prior_margins(self.boxes.clamp(min=1e-3))
 
 
-class HeadObjective(nn.Module):
+class HeadCriterion(nn.Module):
     """Maps regions to the head's losses. Making one sets which of the head's parameters learn."""
 
     prior: Tensor
     background_rates: Tensor
 
-    def __init__(self, head: RegionHead, stage: Stage, census: Census, retained: RegionHead | None = None) -> None:
+    def __init__(self, head: RoIHead, stage: Stage, counts: ClassCounts, retained: RoIHead | None = None) -> None:
         super().__init__()
         self.head, self.stage = head, stage
         self.teacher = copy.deepcopy(head).requires_grad_(False) if stage.distil else None
         self.retained = retained.requires_grad_(False) if retained else None
-        self.theta = nn.Parameter(torch.zeros(len(census.boxes))) if stage.margins == "learned" else None
-        self.register_buffer("prior", census.margins * (stage.margins != "none"))
+        self.theta = nn.Parameter(torch.zeros(len(counts.boxes))) if stage.margins == "learned" else None
+        self.register_buffer("prior", counts.margins * (stage.margins != "none"))
         # LVIS's groups: rare up to 10 images, common up to 100.
-        self.register_buffer("background_rates", 0.1 ** ((census.images <= 10).float() + (census.images <= 100)))
+        self.register_buffer("background_rates", 0.1 ** ((counts.images <= 10).float() + (counts.images <= 100)))
         self.to(head.box.weight.device)
 
         head.dropout.p = stage.dropout
@@ -74,7 +74,7 @@ class HeadObjective(nn.Module):
         head.classifier.requires_grad_(True)
         head.classifier.learned.requires_grad_(head.classifier.learned.numel() > 0)
         head.box.requires_grad_(stage.trains != "classifier")
-        head.classifier.unknown.copy_((census.boxes == 0) & (stage.data == "base"))
+        head.classifier.unknown.copy_((counts.boxes == 0) & (stage.data == "base"))
         self.base_columns = (~retained.classifier.unknown[:-1]).nonzero()[:, 0] if retained else None
 
     @property
@@ -82,7 +82,7 @@ class HeadObjective(nn.Module):
         return self.prior if self.theta is None else adapted_margins(self.prior, self.theta)
 
     @torch.no_grad()
-    def _targets(self, regions: Regions) -> Tensor:
+    def _targets(self, regions: RoIBatch) -> Tensor:
         """Return (R, N) shares. What the labels leave open goes by the head's own belief, or by its teacher's."""
         targets = F.one_hot(regions.labels, len(self.prior)).float()
         if regions.possible is None and self.teacher is None:
@@ -104,11 +104,11 @@ class HeadObjective(nn.Module):
         # The logits' term is zero. It keeps a bias and learned margins in the graph, as DDP requires.
         return losses.dot_regression_loss(closeness, targets) + 0 * (output.logits - self.margins).mean()
 
-    def forward(self, regions: Regions) -> dict[str, Tensor]:
+    def forward(self, regions: RoIBatch) -> dict[str, Tensor]:
         with mixed_precision(regions.features.device):
             return self._losses(regions)
 
-    def _losses(self, regions: Regions) -> dict[str, Tensor]:
+    def _losses(self, regions: RoIBatch) -> dict[str, Tensor]:
         features = regions.features
         output = self.head(features)
         column = regions.labels.clamp(max=output.deltas.shape[1] - 1)

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from rarebox.geometry.statistics import class_means
 from rarebox.training.engine import distributed
 from rarebox.training.engine.loop import Schedule, fit, seed_of
-from rarebox.training.engine.run_dir import Run
-from rarebox.training.roi.criterion import HeadObjective, Regions
-from rarebox.training.roi.table import RegionTable
+from rarebox.training.engine.run_dir import RunDir
+from rarebox.training.roi.criterion import HeadCriterion, RoIBatch
+from rarebox.training.roi.table import RoITable
 
 BATCH = 256
 RATE, DECAY = 1.5e-3, 1.0
@@ -32,35 +32,37 @@ def head_steps(classes: int, effort: float) -> int:
 
 
 @dataclass(frozen=True)
-class Lessons:
+class RoISampler:
     """A table, with how often each row is drawn and what its undecided rows may be."""
 
-    table: RegionTable
+    table: RoITable
     weights: Tensor  # (R,)
     undecided: Tensor  # (R,)
-    open_by_view: Tensor  # (V, C)
+    not_exhaustive: Tensor  # (V, C)
 
     @classmethod
-    def of(cls, table: RegionTable, class_weights: Tensor, open_by_view: Tensor, *, infer: bool) -> "Lessons":
+    def of(cls, table: RoITable, class_weights: Tensor, not_exhaustive: Tensor, *, infer: bool) -> "RoISampler":
         """Share the draws equally between background and objects, and among classes by their (C,) weights."""
-        class_weights, open_by_view = class_weights.to(table.labels.device), open_by_view.to(table.labels.device)
+        class_weights, not_exhaustive = class_weights.to(table.labels.device), not_exhaustive.to(table.labels.device)
         count = len(class_weights)
         is_object, rows = table.labels < count, torch.bincount(table.labels, minlength=count + 1)[:count]
         class_weights = class_weights * (rows > 0)
         by_class = F.pad(class_weights / class_weights.sum().clamp(min=1e-9) / rows.clamp(min=1), (0, 1))
-        undecided = table.apart & (table.objectness > OBJECT_LIKE) & open_by_view.any(dim=1)[table.view]
+        undecided = table.apart & (table.objectness > OBJECT_LIKE) & not_exhaustive.any(dim=1)[table.view]
         inferred = undecided & (table.objectness > SURELY_OBJECT) & infer
         hardness = table.objectness.clamp(min=0.02).sqrt() * ~is_object * (inferred | ~undecided)
         weights = by_class[table.labels] + hardness / hardness.sum().clamp(min=1e-9)
-        return cls(table, weights, undecided, open_by_view)
+        return cls(table, weights, undecided, not_exhaustive)
 
-    def to(self, device: torch.device) -> "Lessons":
-        return Lessons(self.table.to(device), self.weights, self.undecided.to(device), self.open_by_view.to(device))
+    def to(self, device: torch.device) -> "RoISampler":
+        return RoISampler(
+            self.table.to(device), self.weights, self.undecided.to(device), self.not_exhaustive.to(device)
+        )
 
     def possible(self, rows: Tensor) -> Tensor:
         """Return (R, N) log-weights of what each of those rows may be."""
         table = self.table
-        odds = F.pad(torch.where(self.open_by_view[table.view[rows]], UNMARKED_ODDS, MISSED_ODDS), (0, 1))
+        odds = F.pad(torch.where(self.not_exhaustive[table.view[rows]], UNMARKED_ODDS, MISSED_ODDS), (0, 1))
         return torch.where(self.undecided[rows, None], odds, -math.inf).scatter(1, table.labels[rows, None], 0.0)
 
 
@@ -70,9 +72,9 @@ def _draws(weights: Tensor, steps: int, generator: torch.Generator) -> Tensor:
     return torch.multinomial(weights.cpu().double() + 1e-30, steps * BATCH, True, generator=generator).view(-1, BATCH)
 
 
-def teach(name: str, objective: HeadObjective, lessons: Lessons, steps: int, run: Run) -> None:
+def teach(name: str, objective: HeadCriterion, lessons: RoISampler, steps: int, run: RunDir) -> None:
     """Run one stage of the head."""
-    table, classes = lessons.table, lessons.open_by_view.shape[1]
+    table, classes = lessons.table, lessons.not_exhaustive.shape[1]
     generator, device = torch.Generator().manual_seed(seed_of(run.seed, name)), table.labels.device
     early = 0 if objective.teacher else round(LABELS_FIRST * steps)
     draws = [
@@ -87,15 +89,15 @@ def teach(name: str, objective: HeadObjective, lessons: Lessons, steps: int, run
     lenders_by_step = _draws((table.overlap > 0.6).float(), steps, generator).to(device)
     regress = (is_object & (table.objectness >= 0)).float()
 
-    def batches(first: int) -> Iterator[list[Regions]]:
+    def batches(first: int) -> Iterator[list[RoIBatch]]:
         for step in range(first, steps):
             rows, lenders = (
-                drawn[step, distributed.rank() :: distributed.size()] for drawn in (rows_by_step, lenders_by_step)
+                drawn[step, distributed.rank() :: distributed.world_size()] for drawn in (rows_by_step, lenders_by_step)
             )
             own = features[rows]
             borrowed = (features[lenders] - means[table.labels[lenders]]) * is_object[rows, None]
             varied = own + BORROWED_SPREAD * borrowed + NOISE * torch.randn_like(own)
-            yield [Regions(varied, table.labels[rows], table.deltas[rows], regress[rows], lessons.possible(rows), own)]
+            yield [RoIBatch(varied, table.labels[rows], table.deltas[rows], regress[rows], lessons.possible(rows), own)]
 
     learning = [p for p in objective.parameters() if p.requires_grad]
     groups = [
