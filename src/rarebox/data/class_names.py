@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,6 +19,13 @@ def class_key(name: str) -> str:
     """Return what two spellings of one class have in common. Single letters keep their case: K is not k."""
     name = tidy("".join(c for c in name if c.isprintable() or c.isspace()))
     return name.casefold() if len(name) > 1 else name
+
+
+def resolve_names(names: Collection[str], classes: Collection[str]) -> dict[str, str]:
+    """Map each name to its spelling in `classes`, ignoring case and spacing. A name that fits none maps to itself."""
+    exact = set(names).intersection(classes)
+    unclaimed = {class_key(name): name for name in classes if name not in exact}
+    return {name: name if name in exact else unclaimed.get(class_key(name), name) for name in names}
 
 
 def unify_names(readings: Sequence[RawAnnotations], known: Sequence[str]) -> list[Problem]:

@@ -1,14 +1,19 @@
 """Labelled images as the rest of the package sees them. B: boxes of one image."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 NOVEL_MAX_BOXES = 30
+
+
+def is_novel(box_count: int) -> bool:
+    """Return whether a class with this many training boxes is novel (few-shot). One with none is not trained."""
+    return 0 < box_count <= NOVEL_MAX_BOXES
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -38,6 +43,18 @@ class Sample:
     def objects(self) -> Iterator[tuple[str, list[float], bool, bool]]:
         """Yield each box's class, xyxy, crowd flag and difficult flag as plain Python values."""
         return zip(self.labels, self.boxes.tolist(), self.crowd.tolist(), self.difficult.tolist(), strict=True)
+
+    def select(self, rows: Sequence[int] | NDArray[np.integer] | NDArray[np.bool_]) -> "Sample":
+        """Return the sample with only some of its boxes, given as row indices or as a (B,) mask."""
+        kept = np.arange(len(self.labels))[list(rows)]
+        return replace(
+            self,
+            boxes=self.boxes[kept],
+            labels=tuple(self.labels[row] for row in kept),
+            crowd=self.crowd[kept],
+            difficult=self.difficult[kept],
+            areas=None if self.areas is None else self.areas[kept],
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -19,18 +18,6 @@ def identity(sample: Sample) -> str:
 def _shuffled(samples: Iterable[Sample], salt: str) -> list[Sample]:
     """Order by a hash, which is the same on every computer and in every version of Python."""
     return sorted(samples, key=lambda sample: hashlib.sha256(ascii((salt, sample.name)).encode()).digest())
-
-
-def _only(sample: Sample, rows: Sequence[int]) -> Sample:
-    index = np.array(rows, dtype=np.intp)
-    return replace(
-        sample,
-        boxes=sample.boxes[index],
-        labels=tuple(sample.labels[row] for row in rows),
-        crowd=sample.crowd[index],
-        difficult=sample.difficult[index],
-        areas=None if sample.areas is None else sample.areas[index],
-    )
 
 
 def hold_out(samples: Sequence[Sample], share: float) -> list[Sample]:
@@ -50,7 +37,7 @@ def hold_out(samples: Sequence[Sample], share: float) -> list[Sample]:
 def base_samples(samples: Iterable[Sample], novel: Collection[str]) -> list[Sample]:
     """Return the samples without their novel boxes, less those that had nothing else."""
     rows = ((s, [row for row, label in enumerate(s.labels) if label not in novel]) for s in samples)
-    return [_only(sample, kept) for sample, kept in rows if kept or not sample.labels]
+    return [sample.select(kept) for sample, kept in rows if kept or not sample.labels]
 
 
 def shot_samples(samples: Sequence[Sample], novel: Sequence[str], shots: int, seed: int) -> list[Sample]:
@@ -70,4 +57,4 @@ def shot_samples(samples: Sequence[Sample], novel: Sequence[str], shots: int, se
                 if left and own and (len(own) <= left or not whole):
                     chosen.setdefault(sample, []).extend(rows.pop(sample)[:left])
                     left -= min(len(own), left)
-    return [_only(sample, sorted(chosen[sample])) for sample in samples if sample in chosen]
+    return [sample.select(sorted(chosen[sample])) for sample in samples if sample in chosen]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset, Problem
+from rarebox.data.dataset import Dataset, Problem, is_novel
 from rarebox.data.few_shot import identity
 
 
@@ -52,7 +52,7 @@ def summarise_classes(dataset: Dataset) -> dict[str, ClassSummary]:
     for name, rows in zip(dataset.classes, groups, strict=True):
         unused, images = int(ignored[rows].sum()), len(np.unique(owners[rows]))
         sizes = np.percentile(sides[rows], [0, 50, 100]).round(1).tolist()
-        summaries[name] = ClassSummary(len(rows), images, unused, len(rows) - unused <= NOVEL_MAX_BOXES, *sizes)
+        summaries[name] = ClassSummary(len(rows), images, unused, is_novel(max(len(rows) - unused, 1)), *sizes)
     return summaries
 
 

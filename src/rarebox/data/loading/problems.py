@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset, Problem
+from rarebox.data.dataset import Dataset, Problem, is_novel
 from rarebox.errors import RareboxError
 from rarebox.progress import log
 
@@ -69,5 +69,5 @@ def rare_losses(dataset: Dataset) -> list[str]:
     return [
         f"the rare class {name!r} LOST {len(causes)} of its {len(causes) + left} boxes. {describe(causes[0])}"
         for name, causes in losses.items()
-        if (left := counts.get(name, 0)) <= NOVEL_MAX_BOXES
+        if not (left := counts.get(name, 0)) or is_novel(left)
     ]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset
+from rarebox.data.dataset import Dataset, is_novel
 from rarebox.data.loading.load import load_dataset
 from rarebox.data.loading.problems import log_problems
 from rarebox.files.atomic import StrPath, flattened
@@ -31,6 +31,6 @@ def log_classes(counts: Mapping[str, int], images: int) -> None:
     width = max(len(name) for name in by_size if name not in hidden)
     for name in by_size:
         if name not in hidden:
-            log.info(f"  {name:<{width}}  {counts[name]:>7,}  {'novel' if counts[name] <= NOVEL_MAX_BOXES else 'base'}")
+            log.info(f"  {name:<{width}}  {counts[name]:>7,}  {'novel' if is_novel(counts[name]) else 'base'}")
     if hidden:
         log.info(f"  and {len(hidden):,} between those, which `rarebox check` lists")
