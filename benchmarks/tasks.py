@@ -14,11 +14,12 @@ from rarebox.data.dataset import Dataset
 from rarebox.data.loading.load import load_dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.evaluator import detect_all
+from rarebox.evaluation.matching import f1_curve
 from rarebox.evaluation.metrics import evaluate
+from rarebox.evaluation.per_class import pair_by_class
 from rarebox.model.detector import Detector
 from rarebox.model.serialization import load_detector
 from rarebox.training.frozen.feature_cache import cached_model
-from rarebox.training.validation import f1_curve
 
 ACCURACY = ("bAP50", "nAP50", "bAP", "nAP")
 
@@ -54,7 +55,8 @@ class Task:
         """Return F1 at the model's thresholds as a percentage of the best threshold's, for base and novel classes."""
         shipped, figures = [one.filter(min_score=thresholds) for one in found], {}
         for key, group in (("bF1", set(self.test.classes) - set(self.novel)), ("nF1", set(self.novel))):
-            curve, own = (f1_curve(self.test, part, group)[1] for part in (found, shipped))
+            paired = (pair_by_class(self.test, part, "coco") for part in (found, shipped))
+            curve, own = (f1_curve([one for name, one in part.items() if name in group])[1] for part in paired)
             figures[key] = 100 * (own[-1] if len(own) else 0) / max(curve.max(initial=0), 1e-9)
         return figures
 

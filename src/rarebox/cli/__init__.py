@@ -9,7 +9,7 @@ import sys
 from cyclopts import App
 
 from rarebox.cli import data, evaluation, inference, training
-from rarebox.cli.terminal import reporting, say
+from rarebox.cli.terminal import print_err, reporting
 from rarebox.errors import RareboxError
 
 
@@ -42,10 +42,10 @@ def main(arguments: list[str] | None = None) -> None:
         with reporting():
             build_app()(arguments)
     except RareboxError as error:
-        say(f"error: {error}")
+        print_err(f"error: {error}")
         sys.exit(1)
     except KeyboardInterrupt:
-        say("Interrupted. The same command again continues a training run from its last checkpoint.")
+        print_err("Interrupted. The same command again continues a training run from its last checkpoint.")
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import rarebox
 from rarebox.cli.options import Flag, Several
-from rarebox.cli.terminal import show, show_table
+from rarebox.cli.terminal import print_out, show_table
 
 if TYPE_CHECKING:
     from rarebox.data.statistics import Summary
@@ -44,7 +44,7 @@ def check(
 
 def _show_classes(summary: "Summary") -> None:
     boxes = sum(figures.boxes for figures in summary.classes.values())
-    show(f"images: {summary.images:,}, boxes: {boxes:,}, classes: {len(summary.classes):,}")
+    print_out(f"images: {summary.images:,}, boxes: {boxes:,}, classes: {len(summary.classes):,}")
     rows = [
         [
             name,
@@ -64,14 +64,14 @@ def _show_problems(summary: "Summary") -> None:
     from rarebox.data.loading.problems import KINDS, describe
 
     if not summary.problems:
-        show("No repairs and no problems.")
+        print_out("No repairs and no problems.")
     for kind, count in Counter(problem.kind for problem in summary.problems).items():
-        show("")
-        show(f"{KINDS[kind]}: {count:,}")
+        print_out("")
+        print_out(f"{KINDS[kind]}: {count:,}")
         for problem in [problem for problem in summary.problems if problem.kind == kind][:LISTED_OF_A_KIND]:
-            show(f"  {describe(problem)}")
+            print_out(f"  {describe(problem)}")
         if count > LISTED_OF_A_KIND:
-            show(f"  and {count - LISTED_OF_A_KIND:,} more, which --json lists")
+            print_out(f"  and {count - LISTED_OF_A_KIND:,} more, which --json lists")
 
 
 def split(
@@ -101,4 +101,4 @@ def split(
     share = TEST_SHARE if test_share is None else test_share
     task = rarebox.split(data, novel=novel, shots=shots, out=out, seed=seed, images=images, test_share=share)
     for path in (task.base, task.shots, task.test):
-        show(str(path))
+        print_out(str(path))

@@ -9,15 +9,15 @@ from cyclopts import Parameter
 
 import rarebox
 from rarebox.cli.options import Flag, Several
-from rarebox.cli.terminal import show, show_table
+from rarebox.cli.terminal import print_out, show_table
 
 if TYPE_CHECKING:
+    from rarebox.evaluation.metrics import Metrics
     from rarebox.evaluation.protocols.table import ResultRow
-    from rarebox.evaluation.scores import Metrics
 
 
 def show_scores(scores: "Metrics") -> None:
-    from rarebox.evaluation.scores import THRESHOLDS_OF, as_text
+    from rarebox.evaluation.metrics import THRESHOLDS_OF, as_text
 
     def figures(classes: list[str]) -> list[object]:
         now = scores.mean(classes)
@@ -34,13 +34,13 @@ def show_scores(scores: "Metrics") -> None:
     show_table(["class", "boxes", *THRESHOLDS_OF, *compared], [*rows, [], *means])
     for part, title in (("sizes", "By object size"), ("frequencies", "By class frequency")):
         if part in summary:
-            show(f"{title}: " + ", ".join(f"{key} {as_text(figure)}" for key, figure in summary[part].items()))
+            print_out(f"{title}: " + ", ".join(f"{key} {as_text(figure)}" for key, figure in summary[part].items()))
     if len(scores.precision) < len(scores.box_counts):
-        show(f"{as_text(None)} means not measured: the data has no such box, and the means leave it out.")
+        print_out(f"{as_text(None)} means not measured: the data has no such box, and the means leave it out.")
     if scores.novel is None:
-        show("Name the novel classes with --novel for base and novel means.")
+        print_out("Name the novel classes with --novel for base and novel means.")
     if scores.shared_images:
-        show(f"Images that were also in the training data, and flatter these scores: {len(scores.shared_images)}")
+        print_out(f"Images that were also in the training data, and flatter these scores: {len(scores.shared_images)}")
 
 
 def eval(
@@ -86,7 +86,7 @@ def eval(
 
 
 def _show_rows(rows: list["ResultRow"]) -> None:
-    from rarebox.evaluation.scores import as_text
+    from rarebox.evaluation.metrics import as_text
 
     columns = list(rows[0].mean)
     published = [column for column in columns if any(column in row.published for row in rows)]
@@ -104,9 +104,9 @@ def _show_rows(rows: list["ResultRow"]) -> None:
             ]
         )
     show_table(["method", *settings, "seeds", *columns, *(f"published {column}" for column in published)], table)
-    show("± is the standard deviation over seeds.")
+    print_out("± is the standard deviation over seeds.")
     if published:
-        show("Published figures were measured by others, with their own detectors, and not with this package.")
+        print_out("Published figures were measured by others, with their own detectors, and not with this package.")
 
 
 def benchmark(

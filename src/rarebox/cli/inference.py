@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import rarebox
-from rarebox.cli.terminal import show, show_table
+from rarebox.cli.terminal import print_out, show_table
 from rarebox.errors import RareboxError
 
 
@@ -41,7 +41,9 @@ def predict(
     if result.boxes:
         show_table(["class", "boxes"], sorted(result.boxes.items(), key=lambda item: -item[1]))
     seen = [_counted(n, word, f"{word}s") for n, word in ((result.images, "image"), (result.frames, "frame")) if n]
-    show(f"{_counted(sum(result.boxes.values()), 'box', 'boxes')} in {' and '.join(seen)}. The results are in {out}")
+    print_out(
+        f"{_counted(sum(result.boxes.values()), 'box', 'boxes')} in {' and '.join(seen)}. The results are in {out}"
+    )
     if result.failures:
         raise RareboxError(
             f"{_counted(len(result.failures), 'file', 'files')} could not be read. The first: {result.failures[0]}"
@@ -56,4 +58,4 @@ def export(model: Path, /, *, out: Path) -> None:
         out: The new file, whose name ends in .onnx.
     """
     file = rarebox.export(model, out=out)
-    show(f"The exported model is {file} ({file.stat().st_size / 1e6:,.1f} MB)")
+    print_out(f"The exported model is {file} ({file.stat().st_size / 1e6:,.1f} MB)")

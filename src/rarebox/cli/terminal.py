@@ -23,12 +23,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def say(message: str) -> None:
+def print_err(message: str) -> None:
     """Write one line to standard error."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def show(message: str) -> None:
+def print_out(message: str) -> None:
     """Write one line of a command's result to standard output."""
     print(printable(message), flush=True)
 
@@ -58,10 +58,10 @@ class _Lines:
             self.title, self.first, self.started = title, done, now
             self.said = now - SECONDS_BETWEEN_LINES + 2
         elif done == total and now - self.started > 2:
-            say(f"{title}: {done}/{total} in {timedelta(seconds=round(now - self.started))}")
+            print_err(f"{title}: {done}/{total} in {timedelta(seconds=round(now - self.started))}")
         elif now - self.said > SECONDS_BETWEEN_LINES:
             left = (now - self.started) / (done - self.first) * max(total - done, 0)
-            say(f"{title}: {done}/{total}, {timedelta(seconds=round(left))} left")
+            print_err(f"{title}: {done}/{total}, {timedelta(seconds=round(left))} left")
             self.said = now
 
 
@@ -97,7 +97,7 @@ class _Bars:
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
+        print_err(f"warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import rarebox
 from rarebox.cli.evaluation import show_scores
 from rarebox.cli.options import Flag, Several
-from rarebox.cli.terminal import say, show, show_table
+from rarebox.cli.terminal import print_err, print_out, show_table
 
 
 def demo(*, out: Path = Path("rarebox-demo")) -> None:
@@ -20,7 +20,7 @@ def demo(*, out: Path = Path("rarebox-demo")) -> None:
     """
     result = rarebox.demo(out=out)
     show_scores(result.scores)
-    show(f"These scores are on scenes that it did not train on. The pictures are in {result.pictures}")
+    print_out(f"These scores are on scenes that it did not train on. The pictures are in {result.pictures}")
 
 
 def train(
@@ -69,7 +69,7 @@ def train(
         tensorboard=tensorboard,
     )
     if os.environ.get("RANK", "0") == "0":
-        say(f"The model is in {out} ({time.monotonic() - started:.0f} s).")
+        print_err(f"The model is in {out} ({time.monotonic() - started:.0f} s).")
 
 
 def add(model: Path, /, *data: Path, out: Path, images: Path | None = None, effort: float = 1.0, seed: int = 0) -> None:
@@ -87,10 +87,10 @@ def add(model: Path, /, *data: Path, out: Path, images: Path | None = None, effo
     for name, learned in added.classes.items():
         known = f"it had {learned.earlier_boxes:,}" if learned.earlier_boxes else "a new class"
         nearest = f" It is most likely to be confused with {learned.nearest}." if learned.nearest else ""
-        show(f"Learned {name} from {learned.boxes:,} boxes ({known}).{nearest}")
+        print_out(f"Learned {name} from {learned.boxes:,} boxes ({known}).{nearest}")
     if added.corrections:
-        show(f"Images without boxes, taken as corrections: {added.corrections:,}")
-    show(f"The new model is in {out}")
+        print_out(f"Images without boxes, taken as corrections: {added.corrections:,}")
+    print_out(f"The new model is in {out}")
 
 
 def suggest(
@@ -114,11 +114,11 @@ def suggest(
     """
     suggestions = rarebox.suggest(model, *sources, out=out, classes=classes, top=top, images=images)
     if not suggestions:
-        show("Nothing unmarked looks like these classes.")
+        print_out("Nothing unmarked looks like these classes.")
         return
     show_table(["class", "suggested"], Counter(suggestion.label for suggestion in suggestions).items())
-    show(f"Look at {out / 'sheet.jpg'}. Then delete the wrong boxes, in LabelMe ({out / 'images'}) or in CVAT")
-    show(f"({out / 'cvat.zip'}), and give the corrected files to `rarebox add` or `rarebox train`.")
+    print_out(f"Look at {out / 'sheet.jpg'}. Then delete the wrong boxes, in LabelMe ({out / 'images'}) or in CVAT")
+    print_out(f"({out / 'cvat.zip'}), and give the corrected files to `rarebox add` or `rarebox train`.")
 
 
 def cache(*, clear: Flag = False) -> None:
@@ -128,4 +128,6 @@ def cache(*, clear: Flag = False) -> None:
         clear: Empty it first.
     """
     usage = rarebox.cache(clear=clear)
-    show(f"{usage.folder}: {usage.entries:,} entries, {usage.bytes / 1e9:.2f} GB of {usage.limit_bytes / 1e9:g} GB")
+    print_out(
+        f"{usage.folder}: {usage.entries:,} entries, {usage.bytes / 1e9:.2f} GB of {usage.limit_bytes / 1e9:g} GB"
+    )

@@ -9,7 +9,7 @@ from rarebox.data.loading.problems import rare_losses
 from rarebox.data.statistics import Summary, shared_images, summarise_classes
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath, atomic_file, require_unused
-from rarebox.output.contact_sheet import MOST_CELLS, Cell, contact_sheet
+from rarebox.output.contact_sheet import MAX_CELLS, Cell, contact_sheet
 from rarebox.progress import log
 
 
@@ -51,8 +51,8 @@ def _write_sheet(dataset: Dataset, novel: Sequence[str], path: Path) -> None:
     if not shown:
         log.warning(f"No class is novel, so {path} is not written.")
         return
-    if len(shown) > MOST_CELLS:
-        log.warning(f"{path} shows the first {MOST_CELLS:,} of the {len(shown):,} novel boxes.")
+    if len(shown) > MAX_CELLS:
+        log.warning(f"{path} shows the first {MAX_CELLS:,} of the {len(shown):,} novel boxes.")
     with atomic_file(path) as draft:
-        contact_sheet(shown[:MOST_CELLS]).save(draft)
+        contact_sheet(shown[:MAX_CELLS]).save(draft)
     log.info(f"The novel classes' boxes are in {path}.")

@@ -7,7 +7,7 @@ import rarebox
 from rarebox.commands.predict import DRAWN_FOLDER
 from rarebox.config.out_dir import earlier_result, write_manifest
 from rarebox.data.synthetic import write_task
-from rarebox.evaluation.scores import Metrics
+from rarebox.evaluation.metrics import Metrics
 from rarebox.files.atomic import StrPath, atomic_folder
 
 SIDE = 224

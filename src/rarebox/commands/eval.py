@@ -13,9 +13,8 @@ from rarebox.data.loading.problems import log_problems
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import RESULTS_FILE, read_results
 from rarebox.evaluation.evaluator import EvalResult, Predictor, detect_all, evaluate_model, spellings
-from rarebox.evaluation.metrics import require_metric
+from rarebox.evaluation.metrics import Metrics, require_metric
 from rarebox.evaluation.per_class import Metric
-from rarebox.evaluation.scores import Metrics
 from rarebox.files.atomic import StrPath
 from rarebox.progress import log
 

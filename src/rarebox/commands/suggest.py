@@ -26,7 +26,7 @@ from rarebox.evaluation.coco_results import RESULTS_FILE, write_results
 from rarebox.evaluation.matching import box_iou
 from rarebox.files.atomic import StrPath, atomic_folder, flattened
 from rarebox.inference.predictor import Model
-from rarebox.output.contact_sheet import MOST_CELLS, Cell, contact_sheet
+from rarebox.output.contact_sheet import MAX_CELLS, Cell, contact_sheet
 from rarebox.progress import log, track
 
 COVERED_IOU = 0.4
@@ -149,7 +149,7 @@ def suggest(
                 image_id = numbers[one.image] if entry.id is None else entry.id
                 results.add(found, file_name=entry.name, image_id=image_id, category_ids=listed.category_ids)
         if ranked:
-            shown = sorted(ranked[:MOST_CELLS], key=lambda one: one.label)
+            shown = sorted(ranked[:MAX_CELLS], key=lambda one: one.label)
             cells = [Cell(Path(s.image), s.box, f"{s.label} {s.score:.2f}\n{Path(s.image).name}") for s in shown]
             contact_sheet(cells).save(folder / SHEET_FILE, quality=90)
             write_labels(_samples(ranked, entries), wanted, "labelme", folder)

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_outcomes, recall_levels
+from rarebox.evaluation.metrics import IOU_THRESHOLDS, THRESHOLDS_OF
 from rarebox.evaluation.per_class import ClassEvalInputs, Metric
-from rarebox.evaluation.scores import IOU_THRESHOLDS, THRESHOLDS_OF
 
 DRAWS = 400
 PERCENTILES = (2.5, 97.5)

@@ -1,17 +1,15 @@
 """What became of each true box and each detection, at the scores from which a class is reported."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.detections import Detection, Detections
-from rarebox.evaluation.matching import IGNORED, TP, box_iou, greedy_match, ranked_outcomes
+from rarebox.evaluation.matching import MATCH_IOU, box_iou, f1_curve, greedy_match
 from rarebox.evaluation.per_class import ClassEvalInputs, Metric, counted, ignored_truth
-
-MATCHING_IOU = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +33,12 @@ def _match_image(sample: Sample, found: Detections, metric: Metric) -> Iterator[
     ignored = ignored_truth(sample, metric)
     ious = box_iou(found.boxes, sample.boxes, sample.crowd)
     same_class = np.array(found.labels, dtype=object)[:, None] == np.array(sample.labels, dtype=object)
-    taken = greedy_match(ious * (same_class & ~ignored), MATCHING_IOU)
-    excused = ((ious >= MATCHING_IOU) & same_class & ignored).any(axis=1)
+    taken = greedy_match(ious * (same_class & ~ignored), MATCH_IOU)
+    excused = ((ious >= MATCH_IOU) & same_class & ignored).any(axis=1)
     excused |= np.array([metric == "lvis" and label in sample.not_exhaustive for label in found.labels], dtype=bool)
     # Only what is left over counts as a confusion, so that a wrong box cannot rob a right one of its truth.
     left = ~ignored & ~np.isin(np.arange(len(ignored)), taken)
-    taken = np.maximum(taken, greedy_match(ious * np.outer((taken < 0) & ~excused, left), MATCHING_IOU))
+    taken = np.maximum(taken, greedy_match(ious * np.outer((taken < 0) & ~excused, left), MATCH_IOU))
     for detection, row, is_excused in zip(found, taken.tolist(), excused, strict=True):
         if row >= 0 or not is_excused:
             yield Match(sample, row if row >= 0 else None, detection)
@@ -57,19 +55,10 @@ def match_all(
     ]
 
 
-def best_f1_score(classes: Iterable[ClassEvalInputs], metric: Metric) -> float:
-    """Return the one score that best balances misses against false alarms, for detections that bring no thresholds."""
-    ranked: list[tuple[float, bool]] = []
-    count = 0
-    for boxes in classes:
-        outcomes = ranked_outcomes(boxes, np.array([MATCHING_IOU]), metric)[0][0]
-        judged = outcomes != IGNORED
-        ranked += zip(np.sort(boxes.scores)[::-1][judged].tolist(), (outcomes[judged] == TP).tolist(), strict=True)
-        count += boxes.count
-    if not ranked:
-        return 0.0
-    scores, hits = np.array(sorted(ranked, key=lambda pair: (-pair[0], pair[1]))).T
-    return float(scores[(hits.cumsum() / (np.arange(1, len(hits) + 1) + count)).argmax()])
+def best_f1_score(classes: Collection[ClassEvalInputs], metric: Metric) -> float:
+    """Return the single threshold that gives the classes their best pooled F1, or 0 if there is no detection."""
+    scores, f1 = f1_curve(classes, metric)
+    return float(scores[f1.argmax()]) if len(scores) else 0.0
 
 
 def _varied(matches: list[Match], side: int) -> list[Match]:

@@ -9,9 +9,8 @@ from rarebox.config.model_card import DIGEST_LENGTH, ModelCard
 from rarebox.data.class_names import class_key
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
-from rarebox.evaluation.metrics import evaluate
+from rarebox.evaluation.metrics import Metrics, evaluate
 from rarebox.evaluation.per_class import Metric
-from rarebox.evaluation.scores import Metrics
 from rarebox.progress import track
 
 

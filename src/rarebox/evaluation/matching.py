@@ -1,5 +1,6 @@
 """Which detections hit, and the precision that follows. G: true boxes. D: detections. R: recall levels."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from rarebox.evaluation.per_class import ClassEvalInputs, Metric, box_areas
 
 TP, FP, IGNORED = 1, 0, -1
+MATCH_IOU = 0.5  # for F1, precision and recall
 
 
 def box_iou(
@@ -58,6 +60,17 @@ def ranked_outcomes(
     outcomes[(outcomes == FP) & boxes.excused] = IGNORED
     order = np.argsort(-boxes.scores, kind="stable")
     return outcomes[:, order], boxes.found_images[order]
+
+
+def f1_curve(
+    classes: Collection[ClassEvalInputs], metric: Metric = "coco"
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return the distinct scores, falling, and the classes' pooled F1 at IoU 0.5 with each score as the threshold."""
+    scores = np.concatenate([[], *(np.sort(one.scores)[::-1] for one in classes)])
+    flags = np.concatenate([[], *(ranked_outcomes(one, np.array([MATCH_IOU]), metric)[0][0] for one in classes)])
+    negated, step = np.unique(-scores, return_inverse=True)
+    tp, fp = (np.bincount(step, flags == kind).cumsum() for kind in (TP, FP))
+    return -negated, 2 * tp / np.maximum(tp + fp + sum(one.count for one in classes), 1)
 
 
 def recall_levels(metric: Metric) -> NDArray[np.float64]:

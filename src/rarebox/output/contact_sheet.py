@@ -12,7 +12,7 @@ from rarebox.drawing import legible
 
 SIDE, GAP, LINE = 176, 8, 16  # of a cell's picture, between cells, and of a caption's line
 CAPTION_LINES = 2
-MOST_CELLS = 1200  # which is a sheet of about 50 million pixels
+MAX_CELLS = 1200  # which is a sheet of about 50 million pixels
 SURROUNDINGS = 1.4
 OUTLINE = (255, 0, 128)
 

@@ -12,8 +12,7 @@ from rarebox.config.methods import stages_of
 from rarebox.config.model_card import GEOMETRY_FILE, ModelCard, digests_of
 from rarebox.config.settings import Settings
 from rarebox.data.dataset import Dataset
-from rarebox.evaluation.metrics import evaluate
-from rarebox.evaluation.scores import as_text
+from rarebox.evaluation.metrics import as_text, evaluate
 from rarebox.files.atomic import atomic_file
 from rarebox.model.build import build_detector, working_size
 from rarebox.model.detector import Detector

@@ -7,7 +7,7 @@ import torch
 
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
-from rarebox.evaluation.matching import FP, TP, ranked_outcomes
+from rarebox.evaluation.matching import f1_curve
 from rarebox.evaluation.per_class import pair_by_class
 from rarebox.inference.predictor import Model
 from rarebox.progress import track
@@ -37,18 +37,6 @@ def detect_sharded(model: Model, dataset: Dataset) -> list[Detections]:
     ]
 
 
-def f1_curve(dataset: Dataset, found: list[Detections], classes: Collection[str]) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return falling scores, F1 at IoU 0.5 over those classes when each is the threshold, and the true boxes."""
-    chosen = [boxes for name, boxes in pair_by_class(dataset, found, "coco").items() if name in classes]
-    scores = np.concatenate([np.zeros(0), *(np.sort(boxes.scores)[::-1] for boxes in chosen)])
-    outcomes = np.concatenate(
-        [np.zeros(0), *(ranked_outcomes(boxes, np.array([0.5]), "coco")[0][0] for boxes in chosen)]
-    )
-    order, count = np.argsort(-scores, kind="stable"), sum(boxes.count for boxes in chosen)
-    hits, false_alarms = (outcomes[order] == TP).cumsum(), (outcomes[order] == FP).cumsum()
-    return scores[order], 2 * hits / np.maximum(hits + false_alarms + count, 1), count
-
-
 def default_thresholds(counts: Mapping[str, int], preset: str) -> dict[str, float]:
     """Return each class's threshold from its number of boxes. A class of one or two scores its other objects low."""
 
@@ -64,10 +52,11 @@ def validated_thresholds(
     thresholds: dict[str, float], novel: Collection[str], dataset: Dataset, found: list[Detections]
 ) -> dict[str, float]:
     """Return the thresholds of best F1 for the base and for the novel classes, where there are boxes enough to tell."""
-    chosen = dict(thresholds)
+    chosen, by_class = dict(thresholds), pair_by_class(dataset, found, "coco")
     for group in (set(novel), set(thresholds) - set(novel)):
-        scores, f1, count = f1_curve(dataset, found, group)
-        if count >= FEWEST_TO_CHOOSE_BY and f1.any():
+        classes = [inputs for name, inputs in by_class.items() if name in group]
+        scores, f1 = f1_curve(classes)
+        if sum(inputs.count for inputs in classes) >= FEWEST_TO_CHOOSE_BY and f1.any():
             nearly_best = scores[f1 >= 0.98 * f1.max()]
             chosen |= dict.fromkeys(group, round(float(nearly_best[0] + nearly_best[-1]) / 2, 3))
     return chosen

@@ -7,9 +7,9 @@ from itertools import product
 from statistics import mean, stdev
 from typing import Any
 
+from rarebox.evaluation.metrics import APValues
 from rarebox.evaluation.protocols import voc
 from rarebox.evaluation.protocols.published import published
-from rarebox.evaluation.scores import APValues
 
 # Each protocol's columns, and where `Metrics.to_dict` has them.
 COLUMNS = {

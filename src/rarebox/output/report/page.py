@@ -10,8 +10,8 @@ from rarebox.errors import RareboxError
 from rarebox.evaluation.bootstrap import Intervals
 from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_alarms, worst_misses
 from rarebox.evaluation.evaluator import EvalResult
+from rarebox.evaluation.metrics import as_text
 from rarebox.evaluation.per_class import pair_by_class
-from rarebox.evaluation.scores import as_text
 from rarebox.files.atomic import atomic_file
 from rarebox.output.report import pictures, tables
 

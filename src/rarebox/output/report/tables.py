@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rarebox.evaluation.bootstrap import Intervals
 from rarebox.evaluation.error_analysis import Match
 from rarebox.evaluation.matching import recall_levels
-from rarebox.evaluation.scores import THRESHOLDS_OF, Metrics
+from rarebox.evaluation.metrics import THRESHOLDS_OF, Metrics
 
 MOST_CLASSES_PLOTTED = 40
 
