@@ -33,7 +33,7 @@ def test_json_shows_what_training_would_see(data, capsys):
         ("zero-area", str(data / "train/a.xml")),
         ("shared-image", str(data / "test/c.jpg")),
     ]
-    assert "taking the train part" in output.err and "warning: the rare class 'owl' LOST 1" in output.err
+    assert "taking the train split" in output.err and "warning: the rare class 'owl' LOST 1" in output.err
 
 
 def test_table_keeps_names_as_text(data, capsys):

@@ -35,8 +35,8 @@ def one_coco_file(root):
 
 
 def labels_in_one_folder(root):
-    for part, stem in (("train", "a"), ("valid", "b"), ("test", "c")):
-        picture(root / "images" / part / f"{stem}.jpg")
+    for split, stem in (("train", "a"), ("valid", "b"), ("test", "c")):
+        picture(root / "images" / split / f"{stem}.jpg")
         put(root / "annotations" / f"{stem}.xml", voc(f"{stem}.jpg"))
 
 
@@ -71,9 +71,9 @@ def darknet(root):
 
 def bare_lists(root):
     put(root / "classes.txt", "cat")
-    for part, stem in (("train", "a"), ("val", "b"), ("test", "c")):
+    for split, stem in (("train", "a"), ("val", "b"), ("test", "c")):
         yolo_pair(root, f"images/{stem}.jpg")
-        put(root / "splits" / f"{part}.txt", f"C:\\old\\images\\{stem}.jpg\r\n")
+        put(root / "splits" / f"{split}.txt", f"C:\\old\\images\\{stem}.jpg\r\n")
 
 
 def devkit(root):
@@ -110,16 +110,16 @@ def cvat_project(root):
         (cvat_project, "annotations.xml"),
     ],
 )
-def test_training_never_sees_the_held_out_parts(tmp_path, caplog, layout, file):
+def test_training_never_sees_the_held_out_splits(tmp_path, caplog, layout, file):
     layout(tmp_path / "data")
     caplog.set_level(logging.INFO, "rarebox")
     for source in (tmp_path / "data", tmp_path / "data" / file):
         assert [stems(source, purpose) for purpose in ("train", "eval", "all")] == [["a"], ["c"], ["a", "b", "c"]]
         assert {problem.kind for problem in load_dataset(source).problems} <= {"found-by-name"}
-    assert re.search("taking the train part.*, and leaving out the valid part", caplog.text)
+    assert re.search("taking the train split.*, and leaving out the valid split", caplog.text)
 
 
-def test_boxes_stay_with_their_images_when_one_file_spans_parts(tmp_path):
+def test_boxes_stay_with_their_images_when_one_file_spans_splits(tmp_path):
     one_coco_file(tmp_path)
     assert read(tmp_path) == {"train/a.jpg": [("train/a.jpg", BOX)]}
     assert len(read(tmp_path / "annotations.json")) == 3
@@ -145,9 +145,9 @@ def test_label_file_in_no_list_is_left_out_and_reported(tmp_path):
 
 def test_lists_tell_apart_images_of_one_name(tmp_path):
     put(tmp_path / "classes.txt", "cat")
-    for part, video in (("train", "day"), ("test", "night")):
+    for split, video in (("train", "day"), ("test", "night")):
         yolo_pair(tmp_path, f"images/{video}/1.jpg")
-        put(tmp_path / f"{part}.txt", f"./images/{video}/1.jpg")
+        put(tmp_path / f"{split}.txt", f"./images/{video}/1.jpg")
     assert [sample.name for sample in load_dataset(tmp_path).samples] == ["images/day/1.jpg"]
 
 
@@ -158,18 +158,18 @@ def test_held_out_folder_that_the_yaml_omits_stays_held_out(tmp_path):
 
 
 def test_evaluation_takes_valid_where_test_has_no_boxes(tmp_path):
-    for part, objects in (("train", [("cat", BOX)]), ("valid", [("cat", BOX)]), ("test", [])):
-        coco_with_images(tmp_path / part / "_annotations.coco.json", {f"{part}.jpg": objects})
+    for split, objects in (("train", [("cat", BOX)]), ("valid", [("cat", BOX)]), ("test", [])):
+        coco_with_images(tmp_path / split / "_annotations.coco.json", {f"{split}.jpg": objects})
     assert stems(tmp_path, "eval") == ["valid"]
 
 
-def test_names_that_only_look_like_parts(tmp_path):
+def test_names_that_only_look_like_splits(tmp_path):
     voc_pair(tmp_path / "test_tubes" / "a.jpg"), voc_pair(tmp_path / "test_1.jpg"), voc_pair(tmp_path / "test.jpg")
     assert stems(tmp_path) == stems(tmp_path, "eval") == ["a", "test", "test_1"]
 
 
-def test_held_out_part_trains_only_when_it_is_named(tmp_path):
+def test_held_out_split_trains_only_when_it_is_named(tmp_path):
     voc_pair(tmp_path / "valid" / "b.jpg")
-    with pytest.raises(RareboxError, match="only in the valid part"):
+    with pytest.raises(RareboxError, match="only in the valid split"):
         load_dataset(tmp_path)
     assert stems(tmp_path / "valid") == ["b"]

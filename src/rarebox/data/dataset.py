@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -47,14 +48,9 @@ class Sample:
     def select(self, rows: Sequence[int] | NDArray[np.integer] | NDArray[np.bool_]) -> "Sample":
         """Return the sample with only some of its boxes, given as row indices or as a (B,) mask."""
         kept = np.arange(len(self.labels))[list(rows)]
-        return replace(
-            self,
-            boxes=self.boxes[kept],
-            labels=tuple(self.labels[row] for row in kept),
-            crowd=self.crowd[kept],
-            difficult=self.difficult[kept],
-            areas=None if self.areas is None else self.areas[kept],
-        )
+        arrays = {name: getattr(self, name) for name in ("boxes", "crowd", "difficult", "areas")}
+        selected = {name: array[kept] for name, array in arrays.items() if array is not None}
+        return replace(self, labels=tuple(self.labels[row] for row in kept), **selected)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +76,5 @@ class Dataset:
 
     def box_counts(self) -> dict[str, int]:
         """Return how many boxes of each class training can learn from."""
-        counts = Counter(
-            label for s in self.samples for label, ignored in zip(s.labels, s.ignored, strict=True) if not ignored
-        )
+        counts = Counter(label for sample in self.samples for label in compress(sample.labels, ~sample.ignored))
         return {name: counts[name] for name in self.classes}

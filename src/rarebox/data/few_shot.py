@@ -20,8 +20,8 @@ def _shuffled(samples: Iterable[Sample], salt: str) -> list[Sample]:
     return sorted(samples, key=lambda sample: hashlib.sha256(ascii((salt, sample.name)).encode()).digest())
 
 
-def hold_out(samples: Sequence[Sample], share: float) -> list[Sample]:
-    """Return about `share` of the images of each class. No seed enters, so that all seeds share one test set."""
+def hold_out(samples: Sequence[Sample], fraction: float) -> list[Sample]:
+    """Return about `fraction` of the images of each class. No seed enters, so that all seeds share one test set."""
     counts = Counter(label for sample in samples for label in set(sample.labels))
     by_rarest: dict[str, list[Sample]] = {}
     for sample in _shuffled(samples, "test"):
@@ -29,7 +29,7 @@ def hold_out(samples: Sequence[Sample], share: float) -> list[Sample]:
     held = {
         identity(sample)
         for group in by_rarest.values()
-        for sample in group[: min(max(round(share * len(group)), 1), len(group) - 1)]
+        for sample in group[: min(max(round(fraction * len(group)), 1), len(group) - 1)]
     }
     return [sample for sample in samples if identity(sample) in held]
 

@@ -1,7 +1,6 @@
-"""Images as the model sees them: upright, 8-bit RGB."""
+"""Decodes images to upright 8-bit RGB, and reads their size and EXIF orientation."""
 
 import hashlib
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ IMAGE_SUFFIXES = frozenset(
 )
 # Naming the decoders keeps a PostScript file that is called x.jpg from being run through Ghostscript.
 _DECODERS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -32,18 +31,18 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# MAX_PIXELS is the limit here. A filter set around each call would not be safe across threads.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
 
 @dataclass(frozen=True, slots=True)
 class ImageInfo:
+    """What an image's header says, and the hash of its file."""
+
     stored_wh: tuple[int, int]
     orientation: int  # EXIF's, from 1 (upright) to 8
     digest: str | None
 
     @property
     def upright_wh(self) -> tuple[int, int]:
+        """The size after the EXIF orientation is applied."""
         return self.stored_wh if self.orientation < 5 else (self.stored_wh[1], self.stored_wh[0])
 
 
@@ -52,7 +51,7 @@ def open_image(source: StrPath | Image.Image | np.ndarray) -> Image.Image:
     if isinstance(source, np.ndarray):
         return _from_array(source)
     if isinstance(source, Image.Image):
-        with _explained(getattr(source, "filename", "") or "the image"):
+        with _image_errors(getattr(source, "filename", "") or "the image"):
             return _upright_rgb(source)
     with _opened(Path(source)) as image:
         return _upright_rgb(image)
@@ -72,7 +71,7 @@ def inspect_image(path: Path, *, verify: bool) -> ImageInfo:
 
 def file_digest(path: StrPath) -> str:
     """Return 32 hexadecimal digits that stand for a file's bytes."""
-    with _explained(path), Path(path).open("rb") as stream:
+    with _image_errors(path), Path(path).open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:32]
 
 
@@ -81,7 +80,7 @@ def _too_large(name: object) -> RareboxError:
 
 
 @contextmanager
-def _explained(name: object) -> Iterator[None]:
+def _image_errors(name: object) -> Iterator[None]:
     try:
         yield
     except RareboxError:
@@ -97,17 +96,13 @@ def _explained(name: object) -> Iterator[None]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    with _explained(path):
+    with _image_errors(path):
         require_within(path, path.stat().st_size, MAX_IMAGE_BYTES)
-        with path.open("rb") as stream, Image.open(stream, formats=_decoders()) as image:
+        Image.init()
+        with path.open("rb") as stream, Image.open(stream, formats=[f for f in _DECODERS if f in Image.OPEN]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise _too_large(path)
             yield image
-
-
-def _decoders() -> list[str]:
-    Image.init()
-    return [name for name in _DECODERS if name in Image.OPEN]
 
 
 def _orientation(image: Image.Image) -> int:
@@ -115,23 +110,23 @@ def _orientation(image: Image.Image) -> int:
         value = image.getexif().get(ExifTags.Base.Orientation)
     except SyntaxError:  # Pillow's error for EXIF that it cannot parse, which viewers pass over too
         return 1
-    return value if value in _TURNS else 1
+    return value if value in _EXIF_TRANSPOSES else 1
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()  # turns a TIFF and clears its tag, so the orientation is read afterwards
     orientation = _orientation(image)
     if image.mode.startswith(("I", "F")):
-        rgb = Image.fromarray(_eight_bit(np.asarray(image))).convert("RGB")
+        rgb = Image.fromarray(_to_uint8(np.asarray(image))).convert("RGB")
     elif image.has_transparency_data:
         rgb = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     else:
         rgb = image.convert("RGB")
     rgb.info = {}  # or else the orientation would be applied again by whoever gets the image next
-    return rgb.transpose(_TURNS[orientation]) if orientation > 1 else rgb
+    return rgb.transpose(_EXIF_TRANSPOSES[orientation]) if orientation > 1 else rgb
 
 
-def _eight_bit(pixels: NDArray[np.generic]) -> NDArray[np.uint8]:
+def _to_uint8(pixels: NDArray[np.generic]) -> NDArray[np.uint8]:
     """Scale by the smallest usual range that holds the values: cameras put 12 bits in 16-bit files."""
     values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
     low, high = min(float(values.min()), 0), float(values.max())
@@ -149,4 +144,4 @@ def _from_array(array: np.ndarray) -> Image.Image:
         )
     if pixels.shape[0] * pixels.shape[1] > MAX_PIXELS:
         raise _too_large("the array")
-    return _upright_rgb(Image.fromarray(pixels if pixels.dtype == np.uint8 else _eight_bit(pixels)))
+    return _upright_rgb(Image.fromarray(pixels if pixels.dtype == np.uint8 else _to_uint8(pixels)))

@@ -13,6 +13,8 @@ from rarebox.data.few_shot import identity
 
 @dataclass(frozen=True)
 class ClassSummary:
+    """The counts and box sizes of one class."""
+
     boxes: int
     images: int
     ignored: int  # of its boxes, those marked crowd or difficult, from which training does not learn
@@ -31,6 +33,7 @@ class Summary:
     problems: list[Problem]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the report as `check --json` prints it."""
         return asdict(self) | {"problems": [asdict(p) | {"lost": list(p.lost)} for p in self.problems]}
 
     def __getitem__(self, key: str) -> Any:
@@ -38,30 +41,31 @@ class Summary:
 
 
 def summarise_classes(dataset: Dataset) -> dict[str, ClassSummary]:
+    """Return the counts and box sizes of each class."""
     samples = dataset.samples
     if not dataset.classes:
         return {}
     index_of = {name: index for index, name in enumerate(dataset.classes)}
     labels = np.fromiter(map(index_of.__getitem__, chain.from_iterable(s.labels for s in samples)), np.intp)
-    owners = np.repeat(np.arange(len(samples)), [len(s.labels) for s in samples])
+    image_indices = np.repeat(np.arange(len(samples)), [len(s.labels) for s in samples])
     boxes = np.concatenate([s.boxes for s in samples])
     sides = np.sqrt(np.prod(boxes[:, 2:] - boxes[:, :2], axis=1))
     ignored = np.concatenate([s.ignored for s in samples])
     groups = np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
     summaries = {}
     for name, rows in zip(dataset.classes, groups, strict=True):
-        unused, images = int(ignored[rows].sum()), len(np.unique(owners[rows]))
+        unused, images = int(ignored[rows].sum()), len(np.unique(image_indices[rows]))
         sizes = np.percentile(sides[rows], [0, 50, 100]).round(1).tolist()
         summaries[name] = ClassSummary(len(rows), images, unused, is_novel(max(len(rows) - unused, 1)), *sizes)
     return summaries
 
 
-def shared_images(parts: Mapping[str, Dataset]) -> list[Problem]:
-    """Return a problem for each image whose bytes are in two parts."""
-    paths = {part: {identity(s): s.path for s in dataset.samples} for part, dataset in parts.items()}
+def shared_images(splits: Mapping[str, Dataset]) -> list[Problem]:
+    """Return a problem for each image whose bytes are in two splits."""
+    paths = {split: {identity(s): s.path for s in dataset.samples} for split, dataset in splits.items()}
     return [
-        Problem("shared-image", str(path), f"is in the {second} part, and in the {first} part as {paths[first][key]}.")
-        for first, second in combinations(paths, 2)
-        for key, path in paths[second].items()
-        if key in paths[first]
+        Problem("shared-image", str(path), f"is in the {other} split, and in the {one} split as {paths[one][key]}.")
+        for one, other in combinations(paths, 2)
+        for key, path in paths[other].items()
+        if key in paths[one]
     ]

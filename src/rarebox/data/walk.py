@@ -1,4 +1,4 @@
-"""What folders hold. Paths are strings here, because a Path for each of a million files costs seconds."""
+"""Directory listings. Paths are strings here, because a Path for each of a million files costs seconds."""
 
 import os
 import unicodedata
@@ -13,7 +13,7 @@ from rarebox.files.limits import MAX_FILES
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "anns", "ann", "xmls", "xml")
-_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
 def fold(text: str) -> str:
@@ -21,21 +21,22 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
-def split_name(path: str) -> tuple[str, str]:
+def stem_and_suffix(path: str) -> tuple[str, str]:
     """Return a file's stem and its suffix in lower case."""
     stem, dot, suffix = path.rpartition("/")[2].rpartition(".")
     return (stem, dot + suffix.lower()) if dot else (suffix, "")
 
 
 def is_image(path: str) -> bool:
-    return split_name(path)[1] in IMAGE_SUFFIXES
+    """Return whether a file's suffix is that of an image format that is read."""
+    return stem_and_suffix(path)[1] in IMAGE_SUFFIXES
 
 
 def index_images(paths: list[str]) -> dict[str, list[str]]:
     """Return the images among `paths` by folded name, and by folded stem."""
     index: dict[str, list[str]] = {}
     for path in paths:
-        stem, suffix = split_name(path)
+        stem, suffix = stem_and_suffix(path)
         if suffix in IMAGE_SUFFIXES:
             for key in (fold(stem), fold(stem + suffix)):
                 index.setdefault(key, []).append(path)
@@ -44,6 +45,8 @@ def index_images(paths: list[str]) -> dict[str, list[str]]:
 
 @dataclass
 class Listing:
+    """The names of the files and subfolders of one folder."""
+
     folder: str
     files: set[str]
     folders: list[str]
@@ -54,10 +57,10 @@ class Listing:
 
     def matches(self, name: str) -> list[str]:
         """Return the file of this name, or else the images that have it as their stem or in other letter case."""
-        if name in self.files and split_name(name)[1] not in (".xml", ".json", ".txt"):
+        if name in self.files and stem_and_suffix(name)[1] not in (".xml", ".json", ".txt"):
             return [name]
         loose = self._index.get(fold(name), []) if self._index else []
-        return [match for match in loose if split_name(match)[0] == name] or loose
+        return [match for match in loose if stem_and_suffix(match)[0] == name] or loose
 
 
 def _scan(folder: str) -> Listing:
@@ -66,7 +69,7 @@ def _scan(folder: str) -> Listing:
         for child in children:
             if child.is_dir():
                 found.folders.append(child.name)
-            elif child.is_file() or child.is_symlink():
+            elif (child.is_file() or child.is_symlink()) and not child.name.startswith("._"):
                 found.files.add(child.name)
     found.folders.sort()
     return found
@@ -75,11 +78,9 @@ def _scan(folder: str) -> Listing:
 def listing(folder: str) -> Listing:
     """Return what one folder holds, which is nothing if it cannot be read."""
     try:
-        found = _scan(folder)
+        return _scan(folder)
     except (OSError, ValueError):
         return Listing(folder, set(), [])
-    found.files = {name for name in found.files if not name.startswith("._")}
-    return found
 
 
 def walk(root: Path, *, strict: bool = True) -> Iterator[str]:
@@ -102,6 +103,6 @@ def walk(root: Path, *, strict: bool = True) -> Iterator[str]:
             raise RareboxError(f"{root}: holds more than the limit of {MAX_FILES:,} files. Name a smaller folder.")
         prefix = folder.rstrip("/")
         yield from (f"{prefix}/{name}" for name in sorted(found.files) if not name.startswith("."))
-        skipped = (*_CLUTTER, "drawn") if "detections.json" in found.files else _CLUTTER
+        skipped = (*_SYSTEM_FOLDERS, "drawn") if "detections.json" in found.files else _SYSTEM_FOLDERS
         inner = [name for name in found.folders if not name.startswith(".") and name not in skipped]
         pending += [(f"{prefix}/{name}", (*above, real)) for name in reversed(inner)]

@@ -20,11 +20,13 @@ from rarebox.files.limits import MAX_JSON_BYTES, MAX_TEXT_BYTES, MAX_XML_BYTES, 
 
 
 def require_within(path: Path, size: int, limit: int) -> None:
+    """Refuse a file whose size in bytes is over the limit."""
     if size > limit:
         raise RareboxError(f"{path}: is over the limit of {limit // MEGABYTE:,} MB for a file of its kind.")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Return a file's content, unpacked if it is a .gz file."""
     try:
         require_within(path, path.stat().st_size, limit)
         if path.suffix.lower() != ".gz":
@@ -38,6 +40,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """Return a UTF-8 file's text, without a byte order mark."""
     try:
         return read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -54,6 +57,7 @@ def _too_deep(path: Path) -> RareboxError:
 
 
 def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """Parse a JSON file. `object_hook` is as in `json.loads`."""
     try:
         return json.loads(read_bytes(path, MAX_JSON_BYTES), object_hook=object_hook)
     except RecursionError as error:
@@ -65,6 +69,7 @@ def read_json(path: Path, object_hook: Callable[[dict[str, Any]], Any] | None = 
 
 
 def read_xml(path: Path) -> Element:
+    """Parse an XML file, refusing entities and dropping namespaces."""
     try:
         root = ElementTree.fromstring(read_bytes(path, MAX_XML_BYTES).lstrip())
     except DefusedXmlException as error:
@@ -78,6 +83,7 @@ def read_xml(path: Path) -> Element:
 
 
 def read_yaml(path: Path) -> Any:
+    """Parse a YAML file into strings, lists and dictionaries."""
     try:
         # BaseLoader builds only strings, lists and mappings, so that a class called `no` or `007` stays text.
         return yaml.load(read_text(path, MAX_YAML_BYTES), yaml.BaseLoader)
@@ -93,6 +99,7 @@ def brief(value: object) -> str:
 
 
 def as_number(value: Any, where: object, what: str) -> float:
+    """Return a finite number, or raise an error that says `where` and `what`."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -116,6 +123,7 @@ def as_size(width: Any, height: Any, where: object) -> tuple[int, int] | None:
 
 
 def as_flag(value: object) -> bool:
+    """Return whether a value is 1, true or yes."""
     return str(value).strip().lower() in {"1", "1.0", "true", "yes"}
 
 
@@ -127,6 +135,7 @@ def as_name(value: object, where: object) -> str:
 
 
 def as_records(value: object, where: object, what: str) -> list[dict[str, Any]]:
+    """Return a value that must be a list of JSON objects."""
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise RareboxError(f"{where}: `{what}` should be a list of objects, but is {brief(value)}.")
     return value
@@ -138,6 +147,7 @@ def decimal(value: float) -> str:
 
 
 def xml_text(element: Element) -> str:
+    """Return an element as indented XML, refusing characters that XML cannot hold."""
     indent(element)
     text = tostring(element, encoding="unicode")
     if forbidden := re.search('[^<>"]*[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff][^<>"]*', text):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -20,16 +21,16 @@ Row = tuple[Any, ...]
 IMAGE, CATEGORY, AREA, CROWD, DIFFICULT, DEGREES, BBOX = range(7)
 
 
-def compact(record: dict[str, Any]) -> Any:
+def compact(item: dict[str, Any]) -> Any:
     """Shrink an annotation to a row as soon as it is parsed, so that the file's outlines are never all in memory."""
-    if "category_id" not in record or "image_id" not in record or ("file_name" in record and "bbox" not in record):
-        return record
-    get = record.get
+    if "category_id" not in item or "image_id" not in item or ("file_name" in item and "bbox" not in item):
+        return item
+    get = item.get
     difficult, degrees = get("difficult") or get("ignore"), None
     if isinstance(attributes := get("attributes"), dict):  # CVAT's
         difficult, degrees = difficult or attributes.get("difficult"), attributes.get("rotation")
     bbox = get("bbox") or _outline_bbox(get("segmentation"))
-    return record["image_id"], record["category_id"], get("area"), get("iscrowd"), difficult, degrees, bbox
+    return item["image_id"], item["category_id"], get("area"), get("iscrowd"), difficult, degrees, bbox
 
 
 def _outline_bbox(polygons: Any) -> list[float] | None:
@@ -41,6 +42,7 @@ def _outline_bbox(polygons: Any) -> list[float] | None:
 
 
 def recognises(document: Any) -> bool:
+    """Return whether a JSON document that was parsed with `compact` is COCO's."""
     if not isinstance(document, dict):
         return False
     annotations = document.get("annotations")
@@ -52,29 +54,29 @@ def read(path: Path, document: dict[str, Any]) -> RawAnnotations:
     """Read a document that was parsed with `compact`."""
     categories = as_records(document.get("categories") or [], path, "categories")
     names, name_of = _names(path, categories)
-    entries, entry_of = _entries(path, as_records(document["images"], path, "images"), names, name_of)
+    records, record_of = _image_records(path, as_records(document["images"], path, "images"), names, name_of)
     rows = document.pop("annotations", None)
-    boxes = _boxes(path, [] if rows is None else rows, entry_of, name_of)
-    reading = RawAnnotations("coco", path, entries, names, boxes, has_labels=rows is not None)
+    boxes = _boxes(path, [] if rows is None else rows, record_of, name_of)
+    raw = RawAnnotations("coco", path, records, names, boxes, has_labels=rows is not None)
     counts = np.bincount(boxes.label, minlength=len(names))
     # Roboflow may give its empty parent category the name of a real one, whose id must win.
     for category in sorted(categories, key=lambda c: counts[name_of[c["id"]]] == 0):
         name = names[name_of[category["id"]]]
-        reading.category_ids.setdefault(name, category["id"])
+        raw.category_ids.setdefault(name, category["id"])
         if isinstance(category.get("frequency"), str):
-            reading.frequencies[name] = category["frequency"]
-    if _look_like_corners(boxes, entries):
+            raw.frequencies[name] = category["frequency"]
+    if _look_like_corners(boxes, records):
         message = "its boxes look like [x0, y0, x1, y1], but are read as COCO's [x, y, width, height]."
-        reading.problems.append(Problem("suspect", str(path), message))
-    return reading
+        raw.problems.append(Problem("suspect", str(path), message))
+    return raw
 
 
-def _id(record: dict[str, Any], path: Path, what: str) -> int | str:
-    value = record.get("id")
+def _id(item: dict[str, Any], path: Path, what: str) -> int | str:
+    value = item.get("id")
     if isinstance(value, float) and value.is_integer():
-        value = record["id"] = int(value)
+        value = item["id"] = int(value)
     if not isinstance(value, int | str):
-        raise RareboxError(f"{path}: the {what} {brief(record)} needs an `id` that is a whole number or text.")
+        raise RareboxError(f"{path}: the {what} {brief(item)} needs an `id` that is a whole number or text.")
     return value
 
 
@@ -92,7 +94,7 @@ def _names(path: Path, categories: list[dict[str, Any]]) -> tuple[list[str], dic
     return names, index_of
 
 
-def _entries(
+def _image_records(
     path: Path, images: list[dict[str, Any]], names: list[str], name_of: dict[Any, int]
 ) -> tuple[list[ImageRecord], dict[Any, int]]:
     def named(image: dict[str, Any], key: str) -> frozenset[str]:
@@ -101,21 +103,21 @@ def _entries(
             raise RareboxError(f"{path}: `{key}` of image {brief(image['id'])} should be a list of category ids.")
         return frozenset(names[index] for index in _indexes(path, ids, name_of, f"`{key}`", "categories"))
 
-    entries: list[ImageRecord] = []
+    records: list[ImageRecord] = []
     index_of: dict[Any, int] = {}
     for image in images:
         key = _id(image, path, "image")
-        entry = ImageRecord(path, _references(image), as_size(image.get("width"), image.get("height"), path), key)
+        record = ImageRecord(path, _references(image), as_size(image.get("width"), image.get("height"), path), key)
         if "neg_category_ids" in image or "not_exhaustive_category_ids" in image:
-            entry.absent = named(image, "neg_category_ids")
-            entry.not_exhaustive = named(image, "not_exhaustive_category_ids")
-        index = index_of.setdefault(key, len(entries))
-        if index == len(entries):
-            entries.append(entry)
-        elif entries[index].references != entry.references:  # few-shot files repeat an image for each of its boxes
-            both = f"{entries[index].references[0]} and {entry.references[0]}"
+            record.absent = named(image, "neg_category_ids")
+            record.not_exhaustive = named(image, "not_exhaustive_category_ids")
+        index = index_of.setdefault(key, len(records))
+        if index == len(records):
+            records.append(record)
+        elif records[index].references != record.references:  # few-shot files repeat an image for each of its boxes
+            both = f"{records[index].references[0]} and {record.references[0]}"
             raise RareboxError(f"{path}: image id {brief(key)} is both {both}. Give each image its own id.")
-    return entries, index_of
+    return records, index_of
 
 
 def _references(image: dict[str, Any]) -> tuple[str, ...]:
@@ -137,32 +139,33 @@ def _indexes(path: Path, ids: list[Any], index_of: dict[Any, int], holder: str, 
     return np.array([index_of.get(key, by_text[str(key)]) for key in ids], np.intp)
 
 
-def _boxes(path: Path, rows: Any, entry_of: dict[Any, int], name_of: dict[Any, int]) -> BoxColumns:
+def _boxes(path: Path, rows: Any, record_of: dict[Any, int], name_of: dict[Any, int]) -> BoxColumns:
     def column(index: int) -> list[Any]:
         return list(map(itemgetter(index), rows))
 
     if not isinstance(rows, list) or set(map(type, rows)) - {tuple}:
         odd = next(row for row in rows if not isinstance(row, tuple)) if isinstance(rows, list) else rows
         raise RareboxError(f"{path}: each annotation needs `image_id`, `category_id` and `bbox`: see {brief(odd)}.")
-    owner = _indexes(path, column(IMAGE), entry_of, "an annotation", "images")
+    image_index = _indexes(path, column(IMAGE), record_of, "an annotation", "images")
     label = _indexes(path, column(CATEGORY), name_of, "an annotation", "categories")
     xyxy = _bboxes(path, rows, column(BBOX))
     with np.errstate(over="ignore"):
-        area = _areas(column(AREA), xyxy[:, 2] * xyxy[:, 3])
+        area = xyxy[:, 2] * xyxy[:, 3]
         xyxy[:, 2:] += xyxy[:, :2]
+    with suppress(TypeError, ValueError, OverflowError):
+        declared = np.fromiter(column(AREA), np.float64, len(rows))
+        area = np.where(np.isnan(declared), area, declared)
     degrees = column(DEGREES)
     angle = np.radians([as_number(value or 0, path, "a `rotation`") for value in degrees]) if any(degrees) else None
-    return BoxColumns(owner, label, xyxy, _flags(column(CROWD)), _flags(column(DIFFICULT)), area, angle)
+    return BoxColumns(image_index, label, xyxy, _flags(column(CROWD)), _flags(column(DIFFICULT)), area, angle)
 
 
 def _bboxes(path: Path, rows: list[Row], bboxes: list[Any]) -> NDArray[np.float64]:
-    try:
+    with suppress(TypeError, ValueError, OverflowError):  # the loop below finds the culprit
         if set(map(type, bboxes)) <= {list} and set(map(len, bboxes)) <= {4}:
             values = np.fromiter(chain.from_iterable(bboxes), np.float64, 4 * len(bboxes))
             if np.isfinite(values).all():
                 return values.reshape(-1, 4)
-    except (TypeError, ValueError, OverflowError):
-        pass  # the loop below finds the culprit
     for row in rows:
         where = f"{path}: an annotation of image {brief(row[IMAGE])}"
         if not isinstance(row[BBOX], list) or len(row[BBOX]) != 4:
@@ -172,14 +175,6 @@ def _bboxes(path: Path, rows: list[Row], bboxes: list[Any]) -> NDArray[np.float6
     raise RareboxError(f"{path}: a `bbox` is not four numbers.")
 
 
-def _areas(declared: list[Any], of_boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-    try:
-        areas = np.fromiter(declared, np.float64, len(declared))
-    except (TypeError, ValueError, OverflowError):
-        return of_boxes
-    return np.where(np.isnan(areas), of_boxes, areas)
-
-
 def _flags(values: list[Any]) -> NDArray[np.bool_]:
     flags = np.fromiter(map(bool, values), np.bool_, len(values))
     for index in np.flatnonzero(flags):  # the text "0" is true to Python
@@ -187,11 +182,11 @@ def _flags(values: list[Any]) -> NDArray[np.bool_]:
     return flags
 
 
-def _look_like_corners(boxes: BoxColumns, entries: list[ImageRecord]) -> bool:
+def _look_like_corners(boxes: BoxColumns, records: list[ImageRecord]) -> bool:
     starts, sides = boxes.xyxy[:, :2], boxes.xyxy[:, 2:] - boxes.xyxy[:, :2]
     if len(boxes) < 5 or not (sides > starts).all():
         return False
-    sizes = np.array([entry.size_wh or (np.inf, np.inf) for entry in entries])[boxes.owner]
+    sizes = np.array([record.size_wh or (np.inf, np.inf) for record in records])[boxes.image_index]
     return bool((sides <= sizes + 1).all() and (boxes.xyxy[:, 2:] > sizes + 1).any(axis=1).mean() > 0.25)
 
 
@@ -204,9 +199,8 @@ def write(
     def annotations() -> Iterator[dict[str, Any]]:
         for place, sample in enumerate(samples, 1):
             image_id = sample.id if own_ids else place
-            width, height = sample.size_wh
-            image: dict[str, Any]
-            image = {"id": image_id, "file_name": sample.name, "width": int(width), "height": int(height)}
+            width, height = map(int, sample.size_wh)
+            image: dict[str, Any] = {"id": image_id, "file_name": sample.name, "width": width, "height": height}
             if sample.absent is not None:
                 for key, names in (("neg", sample.absent), ("not_exhaustive", sample.not_exhaustive)):
                     image[f"{key}_category_ids"] = [category_ids[n] for n in sorted(names) if n in category_ids]

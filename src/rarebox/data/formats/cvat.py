@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from rarebox.data.dataset import Sample
 from rarebox.data.formats.raw import AnnotationBuilder, RawAnnotations
-from rarebox.data.formats.shapes import Shape, add_shapes, extent, turned_box, turned_ellipse
+from rarebox.data.formats.shapes import Shape, add_shapes, extent, rotated_box, rotated_ellipse
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
 
@@ -16,15 +16,18 @@ OPEN_SHAPES = ("polyline", "points", "skeleton", "cuboid")
 
 
 def recognises(root: Element) -> bool:
+    """Return whether an XML document is CVAT's."""
     return root.tag == "annotations" and any(child.tag in ("image", "track", "meta") for child in root)
 
 
 def subsets(root: Element) -> set[str]:
+    """Return the names of a project's subsets, such as Train and Test."""
     return {element.get("subset", "") for element in root if element.tag in ("image", "track")}
 
 
 def read(path: Path, root: Element, chosen_subsets: Collection[str] | None = None) -> RawAnnotations:
-    draft = AnnotationBuilder("cvat", path)
+    """Read the images and tracks of the chosen subsets, or of all."""
+    builder = AnnotationBuilder("cvat", path)
     for image in [*root.findall("image"), *_frames(path, root)]:
         name, subset = image.get("name"), image.get("subset", "")
         if chosen_subsets is not None and subset not in chosen_subsets:
@@ -33,9 +36,9 @@ def read(path: Path, root: Element, chosen_subsets: Collection[str] | None = Non
             raise RareboxError(f"{path}: an <image> has no `name`. Give it its file's name.")
         where = f"{path}: {name}"
         size = as_size(image.get("width"), image.get("height"), where)
-        draft.add_image(path, [f"{subset}/{name}" if subset else "", name], size)
-        add_shapes(draft, _shapes(draft, image, where))
-    return draft.finish()
+        builder.add_image(path, [f"{subset}/{name}" if subset else "", name], size)
+        add_shapes(builder, _shapes(builder, image, where))
+    return builder.finish()
 
 
 def _frames(path: Path, root: Element) -> list[Element]:
@@ -53,10 +56,10 @@ def _frames(path: Path, root: Element) -> list[Element]:
     return [frames[key] for key in sorted(frames)]
 
 
-def _shapes(draft: AnnotationBuilder, image: Element, where: str) -> Iterator[Shape]:
+def _shapes(builder: AnnotationBuilder, image: Element, where: str) -> Iterator[Shape]:
     for element in image:
         if element.tag in OPEN_SHAPES:
-            draft.skip_shape(as_name(element.get("label"), where), element.tag)
+            builder.skip_shape(as_name(element.get("label"), where), element.tag)
         elif element.tag != "tag":
             flags = {flag.get("name"): as_flag(flag.text) for flag in element.findall("attribute")}
             group = element.get("group_id") if element.tag != "box" and element.get("group_id") != "0" else None
@@ -70,10 +73,10 @@ def _box(element: Element, where: str) -> tuple[float, ...]:
 
     angle = math.radians(as_number(element.get("rotation") or 0, where, "`rotation`"))
     if element.tag == "box":
-        return turned_box(numbers(*CORNERS), angle)
+        return rotated_box(numbers(*CORNERS), angle)
     if element.tag == "ellipse":
         x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
-        return turned_ellipse(x, y, rx, ry, angle)
+        return rotated_ellipse(x, y, rx, ry, angle)
     if element.tag == "mask":
         left, top, width, height = numbers("left", "top", "width", "height")
         return left, top, left + width, top + height
@@ -84,6 +87,7 @@ def _box(element: Element, where: str) -> tuple[float, ...]:
 
 
 def write(path: Path, samples: Iterable[Sample], classes: Sequence[str]) -> None:
+    """Write samples as CVAT for images 1.1."""
     meta = Element("meta")
     labels = SubElement(SubElement(meta, "task"), "labels")
     for name in classes:

@@ -1,5 +1,7 @@
 """LabelMe JSON."""
 
+import base64
+import hashlib
 import json
 import math
 from pathlib import Path
@@ -9,32 +11,36 @@ from rarebox.data.dataset import Sample
 from rarebox.data.formats.raw import AnnotationBuilder
 from rarebox.data.formats.shapes import Shape, add_shapes, around, extent
 from rarebox.errors import RareboxError
-from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief
+from rarebox.files.atomic import atomic_file
+from rarebox.files.cache_dir import cache_folder
+from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief, read_json
 
 OPEN_SHAPES = ("point", "points", "line", "linestrip")
 NOT_CLASSES = ("__ignore__", "_background_")
 
 
 def recognises(document: Any) -> bool:
+    """Return whether a JSON document is LabelMe's."""
     return isinstance(document, dict) and "shapes" in document
 
 
-def read_into(draft: AnnotationBuilder, path: Path, document: dict[str, Any]) -> None:
+def read_into(builder: AnnotationBuilder, path: Path, document: dict[str, Any]) -> None:
+    """Add one LabelMe file's image and shapes to the builder."""
     image = document.get("imagePath")
     size = as_size(document.get("imageWidth"), document.get("imageHeight"), path)
-    draft.add_image(path, [image if isinstance(image, str) else "", path.stem], size)
+    builder.add_image(path, [image if isinstance(image, str) else "", path.stem], size)
     shapes = []
-    for number, record in enumerate(as_records(document["shapes"], path, "shapes"), 1):
+    for number, item in enumerate(as_records(document["shapes"], path, "shapes"), 1):
         where = f"{path}: shape {number}"
-        name, kind = as_name(record.get("label"), where), record.get("shape_type") or "polygon"
+        name, kind = as_name(item.get("label"), where), item.get("shape_type") or "polygon"
         if kind in OPEN_SHAPES:
-            draft.skip_shape(name, kind)
+            builder.skip_shape(name, kind)
         elif name not in NOT_CLASSES:
-            flags = record | (record["flags"] if isinstance(record.get("flags"), dict) else {})
-            group = None if kind == "rectangle" or record.get("group_id") is None else brief(record["group_id"])
-            xyxy = _box(kind, record.get("points"), where)
+            flags = item | (item["flags"] if isinstance(item.get("flags"), dict) else {})
+            group = None if kind == "rectangle" or item.get("group_id") is None else brief(item["group_id"])
+            xyxy = _box(kind, item.get("points"), where)
             shapes.append(Shape(name, xyxy, as_flag(flags.get("iscrowd")), as_flag(flags.get("difficult")), group))
-    add_shapes(draft, shapes)
+    add_shapes(builder, shapes)
 
 
 def _box(kind: object, points: Any, where: str) -> tuple[float, ...]:
@@ -48,7 +54,24 @@ def _box(kind: object, points: Any, where: str) -> tuple[float, ...]:
     return extent(values)
 
 
+def unpack_image(label_file: Path) -> Path | None:
+    """Return a file in the cache folder that holds the embedded image, or None if there is none."""
+    if not (encoded := read_json(label_file).get("imageData")):
+        return None
+    try:
+        content = base64.b64decode(encoded)
+    except (ValueError, TypeError) as error:
+        raise RareboxError(f"{label_file}: its image is not found, and its `imageData` is not base64.") from error
+    suffix = ".png" if content.startswith(b"\x89PNG") else ".jpg"
+    path = cache_folder().resolve() / "labelme" / f"{hashlib.sha256(content).hexdigest()[:32]}{suffix}"
+    if not path.exists():
+        with atomic_file(path) as temporary:
+            temporary.write_bytes(content)
+    return path
+
+
 def write(path: Path, sample: Sample) -> None:
+    """Write one image's boxes as LabelMe rectangles."""
     shapes = [
         {
             "label": name,

@@ -1,4 +1,4 @@
-"""Labels as their files declare them, before images are found and boxes repaired. N: boxes of one reading."""
+"""Labels as their files declare them, before images are found and boxes repaired. N: number of boxes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ FILE_PER_IMAGE: tuple[Format, ...] = ("voc", "labelme", "yolo")
 class ImageRecord:
     """One image. The fields after `references` are filled in as they become known."""
 
-    file: Path  # the annotation file that speaks of it
+    file: Path  # the annotation file that describes it
     references: tuple[str, ...]  # what that file calls it, best first, with forward slashes
     size_wh: tuple[int, int] | None = None
     id: int | str | None = None
@@ -33,18 +33,18 @@ class ImageRecord:
 
 @dataclass(frozen=True)
 class BoxColumns:
-    """Columns, so that a million boxes are repaired by a few array operations."""
+    """Boxes as parallel arrays, so that a million are repaired by a few array operations."""
 
-    owner: NDArray[np.intp]  # (N,) index of the entry
-    label: NDArray[np.intp]  # (N,) index of the name
+    image_index: NDArray[np.intp]  # (N,) into `RawAnnotations.records`
+    label: NDArray[np.intp]  # (N,) into `RawAnnotations.names`
     xyxy: NDArray[np.float64]  # (N, 4)
     crowd: NDArray[np.bool_]  # (N,)
     difficult: NDArray[np.bool_]  # (N,)
     area: NDArray[np.float64] | None = None  # (N,)
-    angle: NDArray[np.float64] | None = None  # (N,) radians by which `xyxy` is still to be turned about its centre
+    angle: NDArray[np.float64] | None = None  # (N,) radians by which `xyxy` is still to be rotated about its centre
 
     def __len__(self) -> int:
-        return len(self.owner)
+        return len(self.image_index)
 
     def __getitem__(self, rows: NDArray[Any]) -> "BoxColumns":
         return BoxColumns(**{name: column[rows] for name, column in vars(self).items() if column is not None})
@@ -52,11 +52,11 @@ class BoxColumns:
 
 @dataclass
 class RawAnnotations:
-    """One COCO or CVAT file, or all the VOC, YOLO or LabelMe files of a folder."""
+    """The parsed labels of one COCO or CVAT file, or of all the VOC, YOLO or LabelMe files of a folder."""
 
     format: Format
     file: Path
-    entries: list[ImageRecord]
+    records: list[ImageRecord]
     names: list[str]
     boxes: BoxColumns
     problems: list[Problem] = field(default_factory=list)
@@ -66,55 +66,53 @@ class RawAnnotations:
 
     @property
     def file_per_image(self) -> bool:
+        """Whether the format has one label file for each image."""
         return self.format in FILE_PER_IMAGE
 
     def names_in_use(self) -> list[str]:
+        """Return the class names that have a box."""
         return [self.names[index] for index in np.flatnonzero(np.bincount(self.boxes.label))]
 
-    def keep_entries(self, wanted: list[bool]) -> None:
+    def keep_records(self, wanted: list[bool]) -> None:
+        """Drop the images that are not wanted, and their boxes."""
         mask = np.array(wanted, dtype=np.bool_)
-        boxes = self.boxes[mask[self.boxes.owner]]
-        self.boxes = replace(boxes, owner=(mask.cumsum() - 1)[boxes.owner])
-        self.entries = list(compress(self.entries, wanted))
+        boxes = self.boxes[mask[self.boxes.image_index]]
+        self.boxes = replace(boxes, image_index=(mask.cumsum() - 1)[boxes.image_index])
+        self.records = list(compress(self.records, wanted))
 
-    def report(
-        self, kind: str, entry: ImageRecord, message: str, lost: Sequence[str] = (), fatal: bool = False
-    ) -> None:
-        self.problems.append(_problem(entry, self.format, kind, message, lost, fatal))
-
-
-def _problem(
-    entry: ImageRecord, format: Format, kind: str, message: str, lost: Sequence[str], fatal: bool = False
-) -> Problem:
-    text = message if format in FILE_PER_IMAGE else f"{entry.references[0]}: {message}"
-    return Problem(kind, str(entry.file), text, tuple(lost), fatal)
+    def report(self, kind: str, image: ImageRecord, text: str, lost: Sequence[str] = (), fatal: bool = False) -> None:
+        """Record a problem with one image. `lost` has the class of each box that it costs."""
+        message = text if self.file_per_image else f"{image.references[0]}: {text}"
+        self.problems.append(Problem(kind, str(image.file), message, tuple(lost), fatal))
 
 
 class AnnotationBuilder:
-    """A reading that grows by one image or one box at a time."""
+    """Collects `RawAnnotations` one image and one box at a time."""
 
     def __init__(self, format: Format, file: Path) -> None:
-        self.format: Format = format
-        self.file = file
-        self.entries: list[ImageRecord] = []
-        self.problems: list[Problem] = []
         self._indexes: dict[str, int] = {}
         self._rows: list[tuple[float, ...]] = []
+        self.raw = RawAnnotations(format, file, [], [], self._columns())
 
     def add_image(self, file: Path, references: Sequence[str], size_wh: tuple[int, int] | None) -> None:
-        self.entries.append(ImageRecord(file, tuple(r.replace("\\", "/") for r in references if r), size_wh))
+        """Start a new image, which `file` calls by any of `references`."""
+        self.raw.records.append(ImageRecord(file, tuple(r.replace("\\", "/") for r in references if r), size_wh))
 
     def add_box(self, name: str, xyxy: Sequence[float], crowd: bool = False, difficult: bool = False) -> None:
         """Add a box to the latest image."""
         label = self._indexes.setdefault(name, len(self._indexes))
-        self._rows.append((len(self.entries) - 1, label, crowd, difficult, *xyxy))
+        self._rows.append((len(self.raw.records) - 1, label, crowd, difficult, *xyxy))
 
     def skip_shape(self, name: str, shape: str) -> None:
+        """Report a point or a line in the latest image, which gives no box."""
         message = f"a {shape} of {name!r} encloses nothing, and is left out."
-        self.problems.append(_problem(self.entries[-1], self.format, "not-a-box", message, [name]))
+        self.raw.report("not-a-box", self.raw.records[-1], message, [name])
 
     def finish(self) -> RawAnnotations:
+        """Return all that was added."""
+        return replace(self.raw, names=list(self._indexes), boxes=self._columns())
+
+    def _columns(self) -> BoxColumns:
         table = np.array(self._rows, dtype=np.float64).reshape(-1, 8)
-        owner, label = table[:, :2].T.astype(np.intp)
-        boxes = BoxColumns(owner, label, table[:, 4:].copy(), table[:, 2] > 0, table[:, 3] > 0)
-        return RawAnnotations(self.format, self.file, self.entries, list(self._indexes), boxes, self.problems)
+        image_index, label = table[:, :2].T.astype(np.intp)
+        return BoxColumns(image_index, label, table[:, 4:].copy(), table[:, 2] > 0, table[:, 3] > 0)

@@ -1,4 +1,4 @@
-"""The upright box around a shape."""
+"""Axis-aligned boxes around polygons, ellipses and rotated boxes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,26 +16,28 @@ def extent(coordinates: Sequence[float]) -> Xyxy:
 
 
 def around(x: float, y: float, half_width: float, half_height: float) -> Xyxy:
+    """Return the box with this centre and these half sides."""
     return x - half_width, y - half_height, x + half_width, y + half_height
 
 
-def turned_rectangle(x: float, y: float, width: float, height: float, radians: float) -> Xyxy:
-    cos, sin, width, height = abs(math.cos(radians)), abs(math.sin(radians)), abs(width), abs(height)
-    return around(x, y, (width * cos + height * sin) / 2, (width * sin + height * cos) / 2)
-
-
-def turned_box(xyxy: Sequence[float], radians: float) -> Xyxy:
+def rotated_box(xyxy: Sequence[float], radians: float) -> Xyxy:
+    """Return the axis-aligned box around a box that is rotated about its centre."""
     x0, y0, x1, y1 = xyxy
-    return turned_rectangle((x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, radians) if radians else (x0, y0, x1, y1)
+    cos, sin, width, height = abs(math.cos(radians)), abs(math.sin(radians)), abs(x1 - x0), abs(y1 - y0)
+    halves = (width * cos + height * sin) / 2, (width * sin + height * cos) / 2
+    return around((x0 + x1) / 2, (y0 + y1) / 2, *halves) if radians else (x0, y0, x1, y1)
 
 
-def turned_ellipse(x: float, y: float, rx: float, ry: float, radians: float) -> Xyxy:
+def rotated_ellipse(x: float, y: float, rx: float, ry: float, radians: float) -> Xyxy:
+    """Return the axis-aligned box around a rotated ellipse."""
     cos, sin = math.cos(radians), math.sin(radians)
     return around(x, y, math.hypot(rx * cos, ry * sin), math.hypot(rx * sin, ry * cos))
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
+    """The box around one drawn shape, with its class and flags."""
+
     name: str
     xyxy: Sequence[float]
     crowd: bool
@@ -43,11 +45,11 @@ class Shape:
     group: str | None  # outlines of one class in one group are the visible pieces of one object
 
 
-def add_shapes(draft: AnnotationBuilder, shapes: Iterable[Shape]) -> None:
-    """Add one box for each object to the draft's latest image."""
+def add_shapes(builder: AnnotationBuilder, shapes: Iterable[Shape]) -> None:
+    """Add one box for each object to the builder's latest image."""
     objects: dict[object, list[Shape]] = {}
     for index, shape in enumerate(shapes):
         objects.setdefault(index if shape.group is None else (shape.name, shape.group), []).append(shape)
     for first, *others in objects.values():
         xyxy = extent([value for piece in (first, *others) for value in piece.xyxy]) if others else first.xyxy
-        draft.add_box(first.name, xyxy, first.crowd, first.difficult)
+        builder.add_box(first.name, xyxy, first.crowd, first.difficult)

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from rarebox.data.dataset import Sample
 from rarebox.data.formats.raw import AnnotationBuilder
-from rarebox.data.formats.shapes import Xyxy, extent, turned_rectangle
+from rarebox.data.formats.shapes import Xyxy, around, extent, rotated_box
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
 
@@ -13,12 +13,14 @@ CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def recognises(root: Element) -> bool:
+    """Return whether an XML document is Pascal VOC's."""
     return root.tag.lower() == "annotation"
 
 
-def read_into(draft: AnnotationBuilder, path: Path, root: Element) -> None:
+def read_into(builder: AnnotationBuilder, path: Path, root: Element) -> None:
+    """Add one VOC file's image and objects to the builder."""
     size = as_size(root.findtext("size/width"), root.findtext("size/height"), path)
-    draft.add_image(path, [(root.findtext("filename") or "").strip(), path.stem], size)
+    builder.add_image(path, [(root.findtext("filename") or "").strip(), path.stem], size)
     objects = list(root.iter("object"))
     if not objects and next(root.iter("bndbox"), None) is not None:
         raise RareboxError(f"{path}: has a <bndbox> that is in no <object>, which is not Pascal VOC.")
@@ -27,7 +29,7 @@ def read_into(draft: AnnotationBuilder, path: Path, root: Element) -> None:
         name = as_name(element.findtext("name"), where).strip()
         crowd, difficult = (as_flag(element.findtext(tag)) for tag in ("iscrowd", "difficult"))
         for xyxy in _boxes(element, where):
-            draft.add_box(name, xyxy, crowd, difficult)
+            builder.add_box(name, xyxy, crowd, difficult)
 
 
 def _boxes(element: Element, where: str) -> list[Xyxy]:
@@ -37,14 +39,17 @@ def _boxes(element: Element, where: str) -> list[Xyxy]:
     # Only direct children count, since a <part> has a <bndbox> of its own.
     if boxes := [numbers(box, CORNERS) for box in element.findall("bndbox")]:
         return [(x0, y0, x1, y1) for x0, y0, x1, y1 in boxes]
-    if (turned := element.find("robndbox")) is not None:
-        return [turned_rectangle(*numbers(turned, ("cx", "cy", "w", "h", "angle")))]
+    if (rotated := element.find("robndbox")) is not None:
+        x, y, width, height, radians = numbers(rotated, ("cx", "cy", "w", "h", "angle"))
+        return [rotated_box(around(x, y, abs(width) / 2, abs(height) / 2), radians)]
     if points := element.findall("polygon/pt"):
         return [extent([value for point in points for value in numbers(point, ("x", "y"))])]
     raise RareboxError(f"{where} has no <bndbox>. Give it one, or remove it.")
 
 
 def write(path: Path, sample: Sample) -> None:
+    """Write one image's boxes as a VOC file."""
+
     def add(parent: Element, **values: object) -> None:
         for tag, value in values.items():
             SubElement(parent, tag).text = str(value)

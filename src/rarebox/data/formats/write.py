@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from rarebox.data.class_names import tidy
+from rarebox.data.class_names import normalise_name
 from rarebox.data.dataset import Sample
 from rarebox.data.file_names import FreeNames
 from rarebox.data.formats import coco, cvat, labelme, voc, yolo, yolo_config
 from rarebox.data.formats.raw import Format
 from rarebox.data.images import open_image
-from rarebox.data.walk import is_image, split_name
+from rarebox.data.walk import is_image, stem_and_suffix
 from rarebox.errors import RareboxError
 
 # Stems whose label file would be taken for something else.
-_RESERVED = ("detections", *(split_name(name)[0] for name in yolo_config.NAME_LISTS))
+_RESERVED = ("detections", *(stem_and_suffix(name)[0] for name in yolo_config.NAME_LISTS))
 
 
 def write_labels(
@@ -44,7 +44,7 @@ def write_labels(
         cvat.write(folder / "annotations.xml", copies, classes)
     elif format == "yolo":
         (folder / "labels").mkdir(exist_ok=True)
-        yolo_config.write(folder, [tidy(name) for name in classes])
+        yolo_config.write(folder, [normalise_name(name) for name in classes])
         index_of = {name: index for index, name in enumerate(classes)}
         for sample in copies:
             yolo.write(folder / "labels" / sample.path.with_suffix(".txt").name, sample, index_of)

@@ -13,7 +13,7 @@ from rarebox.files.parsing import brief, read_lines
 
 FORM = "Expected `class x_centre y_centre width height` or `class x y x y x y ...`, in fractions of the image"
 # A box may hang over the edge, but not by a whole image.
-LARGEST_FRACTION = 2
+MAX_FRACTION = 2
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -23,8 +23,9 @@ def looks_like_row(line: str) -> bool:
     return len(fields) > 3 and all(map(_NUMBER.fullmatch, fields[1:]))
 
 
-def read_into(draft: AnnotationBuilder, path: Path, config: YoloConfig | None) -> None:
-    draft.add_image(path, [path.stem], None)
+def read_into(builder: AnnotationBuilder, path: Path, config: YoloConfig | None) -> None:
+    """Add one label file's rows to the builder. `config` names the classes."""
+    builder.add_image(path, [path.stem], None)
     for number, line in enumerate(read_lines(path), 1):
         fields = line.partition("#")[0].split()
         if not fields:
@@ -37,7 +38,7 @@ def read_into(draft: AnnotationBuilder, path: Path, config: YoloConfig | None) -
         if len(fields) < 5 or len(fields) % 2 == 0 or not all(map(_NUMBER.fullmatch, fields)):
             raise RareboxError(f"{where}: {brief(line)} is not a YOLO row. {FORM}, with spaces between.")
         index, *values = map(float, fields)
-        if max(map(abs, values)) >= LARGEST_FRACTION:
+        if max(map(abs, values)) >= MAX_FRACTION:
             raise RareboxError(f"{where}: {brief(line)} seems to be in pixels. {FORM} from 0 to 1.")
         if index not in config.names:
             raise RareboxError(
@@ -45,10 +46,11 @@ def read_into(draft: AnnotationBuilder, path: Path, config: YoloConfig | None) -
                 f"{min(config.names)}-{max(config.names)}. Add its name there."
             )
         xyxy = around(values[0], values[1], values[2] / 2, values[3] / 2) if len(values) == 4 else extent(values)
-        draft.add_box(config.names[int(index)], xyxy)
+        builder.add_box(config.names[int(index)], xyxy)
 
 
 def write(path: Path, sample: Sample, index_of: Mapping[str, int]) -> None:
+    """Write one image's boxes as YOLO rows."""
     width, height = sample.size_wh
     rows = []
     for name, (x0, y0, x1, y1), _, _ in sample.objects():

@@ -1,14 +1,15 @@
-"""The files that name YOLO's classes and parts: data.yaml, classes.txt, obj.names and obj.data."""
+"""The files that name YOLO's classes and splits: data.yaml, classes.txt, obj.names and obj.data."""
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rarebox.data.splits import PART_WORDS, part_of_folder
+from rarebox.data.splits import SPLIT_WORDS, split_of_folder
 from rarebox.data.walk import listing
 from rarebox.errors import RareboxError
 from rarebox.files.limits import MAX_TEXT_BYTES
@@ -19,13 +20,16 @@ NAME_LISTS = ("classes.txt", "_classes.txt", "_darknet.labels", "labels.txt", "n
 
 @dataclass(frozen=True)
 class YoloConfig:
+    """The class names and splits that one configuration file gives."""
+
     file: Path
     names: dict[int, str]
-    places: list[tuple[str, Path | None]] = field(default_factory=list)  # a part, and its folder or list if found
+    places: list[tuple[str, Path | None]] = field(default_factory=list)  # a split, and its folder or list if found
     keypoint_values: int = 0
 
 
 def may_be_config(name: str) -> bool:
+    """Return whether a file's name is one that YOLO configurations and class lists have."""
     return name.lower() in NAME_LISTS or name.lower().endswith((".yaml", ".yml", ".names", ".data"))
 
 
@@ -35,9 +39,11 @@ def read_config(path: Path) -> YoloConfig | None:
     if suffix in (".yaml", ".yml", ".data"):
         if path.stat().st_size > MAX_TEXT_BYTES or b"names" not in read_bytes(path, MAX_TEXT_BYTES).replace(b"\0", b""):
             return None
-        return _from_settings(path, _darknet_settings(path) if suffix == ".data" else read_yaml(path))
-    names = _listed_names(path)
-    return YoloConfig(path, names) if names else None
+        if suffix != ".data":
+            return _from_settings(path, read_yaml(path))
+        pairs = (line.partition("=") for line in read_lines(path))
+        return _from_settings(path, {key.strip(): value.strip() for key, _, value in pairs})
+    return YoloConfig(path, names) if (names := _listed_names(path)) else None
 
 
 def config_in(folder: Path) -> YoloConfig | None:
@@ -62,31 +68,27 @@ def _listed_names(path: Path) -> dict[int, str]:
     return dict(enumerate(lines))
 
 
-def _darknet_settings(path: Path) -> dict[str, str]:
-    return {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in read_lines(path))}
-
-
 def _from_settings(path: Path, settings: Any) -> YoloConfig | None:
     if not isinstance(settings, dict) or not (names := _names(path, settings.get("names"))):
         return None
     base = settings.get("path")
     bases = [found] if isinstance(base, str) and base and (found := _resolve([path.parent], base)) else []
     places = [
-        (PART_WORDS[key], _resolve([*bases, path.parent], place))
+        (SPLIT_WORDS[key], _resolve([*bases, path.parent], place))
         for key, value in settings.items()
-        if key in PART_WORDS
+        if key in SPLIT_WORDS
         for place in (value if isinstance(value, list) else [value])
         if isinstance(place, str) and place not in ("", "null", "~")
     ]
     # Trainers insist on a `val`, so data that is not split gives its one folder twice.
-    places = [(p, at) for p, at in places if p == "train" or ("train", at) not in places or _is_named_part(path, at)]
+    places = [(p, at) for p, at in places if p == "train" or ("train", at) not in places or _is_named_split(path, at)]
     shape = settings.get("kpt_shape")
     sides = [int(as_number(side, path, "`kpt_shape`")) for side in shape] if isinstance(shape, list) else [0]
     return YoloConfig(path, names, places, math.prod(sides))
 
 
-def _is_named_part(config: Path, place: Path | None) -> bool:
-    return place is None or bool(part_of_folder(place.as_posix().removeprefix(config.parent.as_posix())))
+def _is_named_split(config: Path, place: Path | None) -> bool:
+    return place is None or bool(split_of_folder(place.as_posix().removeprefix(config.parent.as_posix())))
 
 
 def _names(path: Path, names: Any) -> dict[int, str]:
@@ -107,18 +109,16 @@ def _resolve(bases: list[Path], written: str) -> Path | None:
     """Find a path that may have been written on another computer, or from another folder."""
     written = written.replace("\\", "/")
     steps = [step for step in written.split("/") if step not in ("", ".", "..")]
-    # A tail keeps the folder that names its part, or a missing test/images would be found as images.
-    last = max((start for start, step in enumerate(steps) if part_of_folder(step)), default=len(steps) - 1)
+    # A tail keeps the folder that names its split, or a missing test/images would be found as images.
+    last = max((start for start, step in enumerate(steps) if split_of_folder(step)), default=len(steps) - 1)
     tails = ["/".join(steps[start:]) for start in range(last + 1)]
     # What is inside the folder goes first: Roboflow writes ../train/images for ./train/images.
     ahead = len(steps) - 1 if written.startswith("/") else 1
     order = [*tails[:ahead], written, *tails[ahead:]]
     for candidate in (base / tail for tail in order for base in bases):
-        try:
+        with suppress(OSError, ValueError):
             if candidate.exists():
                 return candidate.parent.resolve() / candidate.name if candidate.name != ".." else candidate.resolve()
-        except (OSError, ValueError):
-            continue
     return None
 
 

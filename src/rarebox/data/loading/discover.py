@@ -1,24 +1,26 @@
-"""From a path that the user gave to the files that may hold its labels, and the part that each belongs to."""
+"""From a path that the user gave to the files that may hold its labels, and the split that each belongs to."""
 
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from posixpath import basename
 
 from rarebox.data.dataset import Problem
 from rarebox.data.formats import coco, cvat, yolo, yolo_config
 from rarebox.data.formats.yolo_config import YoloConfig
-from rarebox.data.splits import PART_WORDS, UNLISTED, UNSPLIT, SplitIndex, part_of_file, part_of_folder
-from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, split_name, walk
+from rarebox.data.splits import SPLIT_WORDS, UNLISTED, UNSPLIT, SplitIndex, split_of_file, split_of_folder
+from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, stem_and_suffix, walk
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
 from rarebox.files.limits import MEGABYTE
 from rarebox.files.parsing import read_json, read_xml
 
 FORMATS = "COCO, LVIS or LabelMe JSON, VOC or CVAT XML, or YOLO text"
+LABEL_SUFFIXES = (".json", ".json.gz", ".xml", ".txt")
 LIST_FOLDERS = ("imagesets", "splits", "split", "lists", "sets", "cfg", "config")
-PROSE = ("readme", "licen", "notes", "requirements", "copying", "citation")
-NAMED = "named"  # the part of the files in a list that was itself given as the data
+PROSE_STEMS = ("readme", "licen", "notes", "requirements", "copying", "citation")
+NAMED = "named"  # the split of the files in a list that was itself given as the data
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,27 +28,28 @@ class Candidate:
     """A file that may hold labels. Its content decides."""
 
     path: str
-    parts: frozenset[str]
+    splits: frozenset[str]
     subset: str | None = None  # of a CVAT project
-    spans_parts: bool = False  # whether each of its images goes with the part of its own folder or list
+    spans_splits: bool = False  # whether each of its images goes with the split of its own folder or list
 
 
 @dataclass
 class Source:
-    """One DATA argument."""
+    """One DATA argument, with the label files, images and YOLO configurations found in it."""
 
     path: Path
     root: Path  # the folder that names are relative to
     candidates: list[Candidate] = field(default_factory=list)
-    images: dict[str, frozenset[str]] = field(default_factory=dict)  # in its folders, labelled or not, with parts
+    images: dict[str, frozenset[str]] = field(default_factory=dict)  # in its folders, labelled or not, with splits
     config: YoloConfig | None = None  # where the argument is such a file
     configs: list[YoloConfig] = field(default_factory=list)  # all that its folders hold
     problems: list[Problem] = field(default_factory=list)
     is_one_file: bool = False
 
     @property
-    def parts(self) -> frozenset[str]:
-        return frozenset().union(*{candidate.parts for candidate in self.candidates})
+    def splits(self) -> frozenset[str]:
+        """The splits that have a label file."""
+        return frozenset().union(*{candidate.splits for candidate in self.candidates})
 
 
 def existing_path(given: StrPath) -> Path:
@@ -63,6 +66,7 @@ def existing_path(given: StrPath) -> Path:
 
 
 def discover(given: StrPath) -> Source:
+    """Find the label files and images of one DATA argument, and the split of each."""
     path = existing_path(given)
     if path.is_dir():
         return _from_folder(path)
@@ -79,8 +83,8 @@ def discover(given: StrPath) -> Source:
 def _from_folder(root: Path) -> Source:
     files = list(walk(root))
     labels = list(filter(_may_hold_labels, files))
-    may_be_yolo = not labels or any(split_name(file)[1] == ".txt" for file in labels)
-    folders = dict.fromkeys(file.rpartition("/")[0] for file in files if yolo_config.may_be_config(_base(file)))
+    may_be_yolo = not labels or any(stem_and_suffix(file)[1] == ".txt" for file in labels)
+    folders = dict.fromkeys(file.rpartition("/")[0] for file in files if yolo_config.may_be_config(basename(file)))
     configs = [config for folder in folders if may_be_yolo and (config := yolo_config.config_in(Path(folder)))]
     declared = [folder for config in configs if config.file.parent == root for folder in _declared_folders(config)]
     files += [file for folder in declared if not folder.is_relative_to(root) for file in _yolo_files(folder)]
@@ -102,64 +106,62 @@ def _from_config(path: Path) -> Source:
 
 
 def _yolo_files(folder: Path) -> Iterator[str]:
-    return (file for file in walk(folder) if is_image(file) or split_name(file)[1] == ".txt")
+    return (file for file in walk(folder) if is_image(file) or stem_and_suffix(file)[1] == ".txt")
 
 
 def _from_list(path: Path) -> Source:
     root = _scope_of_list(path)
     source = _gather(Source(path, root), list(walk(root)), [])
-    parts = SplitIndex(root, [*source.images, *(candidate.path for candidate in source.candidates)])
-    unmatched = parts.declare_list(NAMED, path, root)
+    splits = SplitIndex(root, [*source.images, *(candidate.path for candidate in source.candidates)])
+    unmatched = splits.declare_list(NAMED, path, root)
     whole = frozenset({UNSPLIT})
-    source.candidates = [Candidate(c.path, whole) for c in source.candidates if NAMED in parts.of(c.path)]
-    source.images = {image: whole for image in source.images if NAMED in parts.of(image)}
+    source.candidates = [Candidate(c.path, whole) for c in source.candidates if NAMED in splits.of(c.path)]
+    source.images = {image: whole for image in source.images if NAMED in splits.of(image)}
     if not source.candidates and not source.images:
         raise RareboxError(f"{path}: is neither YOLO rows nor a list of images under {root}. Give {FORMATS}.")
-    source.problems = [_unmatched(path, line) for line in unmatched]
+    source.problems = _unmatched(path, unmatched)
     return source
 
 
 def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Source:
     files = list(dict.fromkeys(files))
     images = [file for file in files if is_image(file)]
-    stems = {fold(split_name(image)[0]) for image in images}
+    stems = {fold(stem_and_suffix(image)[0]) for image in images}
     labels, others = _sort_label_files([file for file in files if _may_hold_labels(file)], stems, bool(configs))
-    source.configs, parts = configs, SplitIndex(source.root, [*labels, *images])
-    declared = {(part, place, config.file.parent) for config in configs for part, place in config.places if place}
-    for part, place, home in sorted(declared):
+    source.configs, splits = configs, SplitIndex(source.root, [*labels, *images])
+    declared = {(split, place, config.file.parent) for config in configs for split, place in config.places if place}
+    for split, place, home in sorted(declared):
         if place.is_dir():
-            parts.declare_folder(part, place, home)
+            splits.declare_folder(split, place, home)
         else:
-            source.problems += [
-                _unmatched(place, line) for line in parts.declare_list(part, place, _scope_of_list(place))
-            ]
+            source.problems += _unmatched(place, splits.declare_list(split, place, _scope_of_list(place)))
     for path in map(Path, others):
-        if (part := _part_of_list(path)) and not declared:
-            parts.declare_list(part, path, _scope_of_list(path))
-    source.images = {image: parts.of(image) for image in images}
-    source.candidates = list(_candidates(labels, parts, source.images))
+        if (split := _split_of_list(path)) and not declared:
+            splits.declare_list(split, path, _scope_of_list(path))
+    source.images = {image: splits.of(image) for image in images}
+    source.candidates = list(_candidates(labels, splits, source.images))
     return source
 
 
-def _candidates(labels: list[str], parts: SplitIndex, images: dict[str, frozenset[str]]) -> Iterator[Candidate]:
-    """Give each file its parts. One that is in none by its place or its name follows its images."""
+def _candidates(labels: list[str], splits: SplitIndex, images: dict[str, frozenset[str]]) -> Iterator[Candidate]:
+    """Give each file its splits. One that is in none by its place or its name follows its images."""
     by_stem: dict[str, frozenset[str]] = {}
     for image, own in images.items():
-        key = fold(split_name(image)[0])
+        key = fold(stem_and_suffix(image)[0])
         by_stem[key] = by_stem[key] | own if key in by_stem else own
     of_images = frozenset({UNSPLIT}).union(*set(images.values()))
     for file in labels:
-        (stem, suffix), own = split_name(file), parts.of(file)
+        (stem, suffix), own = stem_and_suffix(file), splits.of(file)
         namesakes = by_stem.get(fold(stem), frozenset())
-        may_label_many = suffix != ".txt" and not namesakes and not parts.by_folder_name(file)
+        may_label_many = suffix != ".txt" and not namesakes and not splits.by_folder_name(file)
         if own == {UNSPLIT} and namesakes and UNSPLIT not in namesakes:
             yield Candidate(file, namesakes)
         elif may_label_many and (subsets := _cvat_subsets(file)):
             yield from subsets
-        elif may_label_many and (part := part_of_file(stem)) and _labels_many_images(file):
-            yield Candidate(file, frozenset({part}))
+        elif may_label_many and (split := split_of_file(stem)) and _labels_many_images(file):
+            yield Candidate(file, frozenset({split}))
         elif may_label_many and own <= {UNSPLIT, UNLISTED} and len(of_images) > 1 and _labels_many_images(file):
-            yield Candidate(file, of_images, spans_parts=True)
+            yield Candidate(file, of_images, spans_splits=True)
         else:
             yield Candidate(file, own)
 
@@ -168,24 +170,23 @@ def _sort_label_files(files: list[str], image_stems: set[str], has_config: bool)
     """Return the files that may hold labels, and the other text files, which may list images."""
     texts: dict[str, list[str]] = {}
     for file in files:
-        if split_name(file)[1] == ".txt":
+        if stem_and_suffix(file)[1] == ".txt":
             texts.setdefault(file.rpartition("/")[0], []).append(file)
     others = []
     for folder, group in texts.items():
-        is_for_labels = fold(_base(folder)) in LABEL_FOLDERS
+        is_for_labels = fold(basename(folder)) in LABEL_FOLDERS
         has_rows = "/imagesets/" not in fold(folder + "/") and any(map(_has_rows, group))
         for file in group:
-            stem = split_name(file)[0]
+            stem = stem_and_suffix(file)[0]
             if fold(stem) in image_stems:
                 is_label = has_rows or has_config or is_for_labels or not _first_lines(file)
             elif has_rows or is_for_labels:
                 # Even a file that makes no sense is read, so that its fault is reported and its boxes are not lost.
-                is_other = part_of_folder(stem) or fold(stem).startswith(PROSE)
+                is_other = split_of_folder(stem) or fold(stem).startswith(PROSE_STEMS)
                 is_label = _has_rows(file) or (not is_other and (has_rows or not _first_lines(file)))
             else:
                 is_label = False
-            if not is_label:
-                others.append(file)
+            others += [] if is_label else [file]
     passed_over = set(others)
     return [file for file in files if file not in passed_over], others
 
@@ -194,12 +195,8 @@ def _has_rows(file: str) -> bool:
     return any(map(yolo.looks_like_row, _first_lines(file)))
 
 
-def _base(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
 def _may_hold_labels(file: str) -> bool:
-    return file.lower().endswith((".json", ".json.gz", ".xml", ".txt")) and not yolo_config.may_be_config(_base(file))
+    return file.lower().endswith(LABEL_SUFFIXES) and not yolo_config.may_be_config(basename(file))
 
 
 def _head(file: str) -> str:
@@ -216,25 +213,25 @@ def _first_lines(file: str) -> list[str]:
 
 
 def _labels_many_images(file: str) -> bool:
-    """Tell test.json, which is a part, from test_1.json, which labels one image."""
-    if split_name(file)[1] == ".xml":
+    """Tell test.json, which is a split, from test_1.json, which labels one image."""
+    if stem_and_suffix(file)[1] == ".xml":
         return "<annotations" in _head(file)
     is_large = Path(file).is_file() and Path(file).stat().st_size > 20 * MEGABYTE  # and not worth parsing twice
     return is_large or coco.recognises(read_json(Path(file), coco.compact))
 
 
 def _cvat_subsets(file: str) -> list[Candidate]:
-    if split_name(file)[1] != ".xml" or "<annotations" not in _head(file):
+    if stem_and_suffix(file)[1] != ".xml" or "<annotations" not in _head(file):
         return []
-    parts = {subset: part_of_folder(subset) for subset in sorted(cvat.subsets(read_xml(Path(file))))}
-    return [Candidate(file, frozenset({part}), subset) for subset, part in parts.items()] if len(parts) > 1 else []
+    splits = {subset: split_of_folder(subset) for subset in sorted(cvat.subsets(read_xml(Path(file))))}
+    return [Candidate(file, frozenset({split}), subset) for subset, split in splits.items()] if len(splits) > 1 else []
 
 
-def _part_of_list(path: Path) -> str:
+def _split_of_list(path: Path) -> str:
     if "imagesets" not in (fold(folder.name) for folder in path.parents[:2]):
-        return part_of_folder(path.stem)
+        return split_of_folder(path.stem)
     # VOC has other lists for segmentation and layout, and train_val.txt lists the class "train".
-    return PART_WORDS.get(fold(path.stem), UNSPLIT) if fold(path.parent.name) in ("main", "imagesets") else UNSPLIT
+    return SPLIT_WORDS.get(fold(path.stem), UNSPLIT) if fold(path.parent.name) in ("main", "imagesets") else UNSPLIT
 
 
 def _scope_of_list(path: Path) -> Path:
@@ -242,8 +239,9 @@ def _scope_of_list(path: Path) -> Path:
     return next((folder.parent for folder in path.parents[:2] if fold(folder.name) in LIST_FOLDERS), path.parent)
 
 
-def _unmatched(path: Path, line: str) -> Problem:
-    return Problem("missing-image", str(path), f"lists {line}, for which there is neither an image nor a label file.")
+def _unmatched(path: Path, lines: list[str]) -> list[Problem]:
+    cause = "for which there is neither an image nor a label file"
+    return [Problem("missing-image", str(path), f"lists {line}, {cause}.") for line in lines]
 
 
 def _label_folders(images: Path) -> list[Path]:

@@ -29,8 +29,8 @@ def load_dataset(
 ) -> Dataset:
     """Read annotation files and folders in any supported format, and merge them by class name.
 
-    `purpose` picks among a folder's parts: training never sees the held-out ones, and evaluation takes the test part,
-    or else the validation part. For evaluation, a COCO file's boxes are not repaired. With `open_images`, every image
+    `purpose` picks among a folder's splits: training never sees the held-out ones, and evaluation takes the test split,
+    or else the validation split. For evaluation, a COCO file's boxes are not repaired. With `open_images`, every image
     is decoded and hashed. Without it, an image is needed only if its size is not declared. `known_classes` are
     spellings that win over the data's own.
     """
@@ -41,12 +41,14 @@ def load_dataset(
 
 
 def discover_all(*sources: StrPath | Sequence[StrPath]) -> list[Source]:
+    """Find the label files and images of each distinct DATA argument."""
     if not (paths := flattened(sources)):
         raise RareboxError(f"No data was given. Give {FORMATS}, or a folder that holds them.")
     return [discover(path) for path in dict.fromkeys(map(existing_path, paths))]
 
 
 def images_folder(images: StrPath | None) -> Path | None:
+    """Return the folder given as --images, which must exist."""
     folder = None if images is None else existing_path(images)
     if folder and not folder.is_dir():
         raise RareboxError(f"{images}: is not a folder. --images takes the folder that holds the images.")
@@ -55,7 +57,7 @@ def images_folder(images: StrPath | None) -> Path | None:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Loading makes millions of objects and no cycles, and searching them for cycles doubles its time."""
+    """Pause the garbage collector, which would double the time of loading millions of objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -73,60 +75,54 @@ def read_dataset(
     purpose: Purpose,
     open_images: bool,
     known_classes: Sequence[str] = (),
-    part: str | None = None,
+    split: str | None = None,
 ) -> Dataset:
-    """As `load_dataset`, but fatal problems are listed with the others, and `part` can overrule the purpose's."""
+    """As `load_dataset`, but fatal problems are listed with the others, and `split` can overrule the purpose's."""
     folder, problems = images_folder(images), []
     numbered: list[tuple[int, RawAnnotations]] = []
     for number, source in enumerate(sources):
-        if part:
-            selection = select(source, frozenset({part}), folder, open_images)
-        else:
-            selection = select_for(source, purpose, folder, open_images)
-        numbered += [(number, reading) for reading in selection.readings]
+        options = folder, open_images
+        selection = select(source, frozenset({split}), *options) if split else select_for(source, purpose, *options)
+        numbered += [(number, raw) for raw in selection.raws]
         problems += selection.problems
-    readings = [reading for _, reading in numbered]
-    problems += unify_names(readings, known_classes)
-    drop_clashing_ids(readings)
+    raws = [raw for _, raw in numbered]
+    problems += unify_names(raws, known_classes)
+    drop_clashing_ids(raws)
     # A detections file is on upright images, so scoring it takes a look at the headers of those that are at hand.
     look = open_images or purpose == "eval"
-    wanted = (e.path for reading in readings for e in reading.entries if e.found and (look or e.size_wh is None))
+    wanted = (e.path for raw in raws for e in raw.records if e.found and (look or e.size_wh is None))
     inspections = inspect_all(wanted, verify=open_images)
     # The label files of one folder are one source, whatever their formats. Each COCO or CVAT file is its own.
-    with_objects = {r.file for r in readings if len(r.boxes) or any(problem.lost for problem in r.problems)}
-    as_declared = [purpose == "eval" and reading.format == "coco" for reading in readings]
-    for reading, exact in zip(readings, as_declared, strict=True):
-        fit_to_images(reading, inspections, need_images=open_images, need_all=exact)
+    with_objects = {r.file for r in raws if len(r.boxes) or any(problem.lost for problem in r.problems)}
+    as_declared = [purpose == "eval" and raw.format == "coco" for raw in raws]
+    for raw, exact in zip(raws, as_declared, strict=True):
+        fit_to_images(raw, inspections, need_images=open_images, need_all=exact)
         if not exact:
-            repair_boxes(reading)
-        problems += reading.problems
+            repair_boxes(raw)
+        problems += raw.problems
     labelled: dict[Path, frozenset[str]] = {}
-    for reading in readings:
-        labelled[reading.file] = labelled.get(reading.file, frozenset()).union(reading.names_in_use())
+    for raw in raws:
+        labelled[raw.file] = labelled.get(raw.file, frozenset()).union(raw.names_in_use())
     classes = frozenset().union(*labelled.values())
     everything = classes.union(known_classes)
-    contributions = [
-        MergeInput(number, reading, labelled[reading.file] if reading.file in with_objects else everything, exact)
-        for (number, reading), exact in zip(numbered, as_declared, strict=True)
+    inputs = [
+        MergeInput(number, raw, labelled[raw.file] if raw.file in with_objects else everything, exact)
+        for (number, raw), exact in zip(numbered, as_declared, strict=True)
     ]
-    samples, found = merge(contributions, everything)
-    return Dataset(
-        samples,
-        tuple(sorted(classes, key=lambda name: (name.casefold(), name))),
-        problems + found,
-        merged_category_ids(readings),
-        {name: frequency for reading in readings for name, frequency in reading.frequencies.items()},
-    )
+    samples, found = merge(inputs, everything)
+    ordered = tuple(sorted(classes, key=lambda name: (name.casefold(), name)))
+    frequencies = {name: frequency for raw in raws for name, frequency in raw.frequencies.items()}
+    return Dataset(samples, ordered, problems + found, merged_category_ids(raws), frequencies)
 
 
 def read_held_out(
     sources: Sequence[Source], *, images: StrPath | None, open_images: bool, known_classes: Sequence[str]
 ) -> dict[str, Dataset]:
-    """Return, by name, each held-out part that the sources have."""
+    """Return, by name, each held-out split that the sources have."""
     return {
-        part: read_dataset(
-            having, images=images, purpose="all", open_images=open_images, known_classes=known_classes, part=part
+        split: read_dataset(
+            having, images=images, purpose="all", open_images=open_images, known_classes=known_classes, split=split
         )
-        for part in sorted(HELD_OUT, reverse=True)
-        if (having := [source for source in sources if part in source.parts])
+        for split in sorted(HELD_OUT, reverse=True)
+        if (having := [source for source in sources if split in source.splits])
     }

@@ -12,7 +12,7 @@ from rarebox.data.loading.load import collector_paused, images_folder
 from rarebox.data.loading.merge_sources import drop_clashing_ids, merged_category_ids
 from rarebox.data.loading.read import read_source
 from rarebox.data.loading.resolve_images import ImageResolver
-from rarebox.data.walk import is_image, split_name, walk
+from rarebox.data.walk import is_image, stem_and_suffix, walk
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
 from rarebox.progress import log
@@ -24,6 +24,8 @@ VIDEO_SUFFIXES = frozenset(
 
 @dataclass(frozen=True, slots=True)
 class ListedImage:
+    """An image or video to run a model on."""
+
     path: Path  # which may be missing or damaged
     name: str  # as `load_dataset` names it
     id: int | str | None = None
@@ -31,6 +33,8 @@ class ListedImage:
 
 @dataclass(frozen=True)
 class ImageList:
+    """The images (`entries`) and videos of one or more sources."""
+
     entries: list[ListedImage]
     category_ids: dict[str, int | str] = field(default_factory=dict)  # a COCO source's own
     videos: list[ListedImage] = field(default_factory=list)
@@ -46,25 +50,25 @@ def list_images(source: StrPath, *, images: StrPath | None = None, videos: bool 
         return ImageList([], videos=[ListedImage(path, path.name)])
     files = map(Path, filter(_is_video, walk(path))) if videos and path.is_dir() else []
     listed_videos = [ListedImage(file, file.relative_to(path).as_posix()) for file in files]
-    found, readings = _read(path, has_videos=bool(listed_videos))
-    finder = ImageResolver(found, images_folder(images))
-    for reading in readings:
-        finder.locate(reading, search=True)
-    unify_names(readings, ())
-    drop_clashing_ids(readings)
+    found, raws = _read(path, has_videos=bool(listed_videos))
+    resolver = ImageResolver(found, images_folder(images))
+    for raw in raws:
+        resolver.locate(raw, search=True)
+    unify_names(raws, ())
+    drop_clashing_ids(raws)
     listed: dict[object, ListedImage] = {}
-    for reading in readings:
-        for entry in reading.entries:
+    for raw in raws:
+        for record in raw.records:
             # In a folder of images, a label file that has outlived its image asks for nothing.
-            if entry.found or not (reading.file_per_image and found.images):
-                key = entry.id if found.is_one_file and entry.id is not None else entry.path
-                listed.setdefault(key, ListedImage(Path(entry.path), entry.name, entry.id))
+            if record.found or not (raw.file_per_image and found.images):
+                key = record.id if found.is_one_file and record.id is not None else record.path
+                listed.setdefault(key, ListedImage(Path(record.path), record.name, record.id))
     for image in found.images:
-        listed.setdefault(image, ListedImage(Path(image), finder.name_of(image)))
+        listed.setdefault(image, ListedImage(Path(image), resolver.name_of(image)))
     if not listed and not listed_videos:
         raise RareboxError(f"{source}: holds no images. JPEG, PNG, WebP, TIFF and BMP files are read.")
     entries = list(listed.values()) if found.is_one_file else sorted(listed.values(), key=lambda entry: entry.name)
-    return ImageList(entries, merged_category_ids(readings), listed_videos)
+    return ImageList(entries, merged_category_ids(raws), listed_videos)
 
 
 def list_all(sources: Sequence[StrPath], *, images: StrPath | None = None, videos: bool = False) -> ImageList:
@@ -76,15 +80,14 @@ def list_all(sources: Sequence[StrPath], *, images: StrPath | None = None, video
         return lists[0]
     with_images = [listed for listed in lists if listed.entries] or lists
     agreed = all(listed.category_ids == with_images[0].category_ids for listed in with_images)
-    return ImageList(
-        _distinct([entry for listed in lists for entry in listed.entries]),
-        with_images[0].category_ids if agreed else {},
-        _distinct([video for listed in lists for video in listed.videos]),
-    )
+    entries = _distinct([entry for listed in lists for entry in listed.entries])
+    all_videos = _distinct([video for listed in lists for video in listed.videos])
+    return ImageList(entries, with_images[0].category_ids if agreed else {}, all_videos)
 
 
 def _distinct(entries: list[ListedImage]) -> list[ListedImage]:
-    entries = list({_real(entry.path): entry for entry in entries}.values())
+    # A name with a null character cannot be resolved, and is reported when it is opened.
+    entries = list({e.path if "\0" in str(e.path) else e.path.resolve(): e for e in entries}.values())
     names, ids = Counter(entry.name for entry in entries), {entry.id for entry in entries}
     own_ids = None not in ids and len(ids) == len(entries)
     return [
@@ -93,18 +96,14 @@ def _distinct(entries: list[ListedImage]) -> list[ListedImage]:
     ]
 
 
-def _real(path: Path) -> Path:
-    return path if "\0" in str(path) else path.resolve()  # such a name is reported when it is opened
-
-
 def _is_video(path: str) -> bool:
-    return split_name(path)[1] in VIDEO_SUFFIXES
+    return stem_and_suffix(path)[1] in VIDEO_SUFFIXES
 
 
 def _read(path: Path, *, has_videos: bool) -> tuple[Source, list[RawAnnotations]]:
     try:
         source = discover(path)
-        return source, read_source(source, source.parts)[0]
+        return source, read_source(source, source.splits)[0]
     except RareboxError as error:
         images = list(filter(is_image, walk(path))) if path.is_dir() else []
         if not images and not has_videos:

@@ -1,4 +1,4 @@
-"""From repaired readings to one list of samples, with one sample for each image."""
+"""Merges the annotations of all sources into one sample for each image."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,80 +11,67 @@ from rarebox.data.dataset import Problem, Sample
 from rarebox.data.formats.raw import RawAnnotations
 
 # In pixels. Formats round differently, and VOC counts from 1, so the same box may differ this much between two.
-SAME_BOX = 1.01
+SAME_BOX_TOLERANCE = 1.01
 
 
 @dataclass(frozen=True)
 class MergeInput:
-    """What one reading brings to a dataset."""
+    """One file's or folder's repaired annotations, and the classes that they label."""
 
     source: int  # index of its DATA argument
-    reading: RawAnnotations
+    raw: RawAnnotations
     labelled: frozenset[str]
-    keeps_every_entry: bool  # even two for one image, as an evaluator of its file would
+    keeps_every_record: bool  # even two for one image, as an evaluator of its file would
 
 
-def merge(contributions: Sequence[MergeInput], classes: frozenset[str]) -> tuple[list[Sample], list[Problem]]:
+def merge(inputs: Sequence[MergeInput], classes: frozenset[str]) -> tuple[list[Sample], list[Problem]]:
+    """Return one sample for each image, known by its path or its bytes, and the problems of merging."""
     samples: list[Sample] = []
     origins: list[MergeInput] = []
     problems = []
     by_path: dict[str, int] = {}
     by_digest: dict[str | None, int] = {}
-    for part in contributions:
-        for path, sample in _samples(part, classes):
+    for item in inputs:
+        for path, sample in _samples(item, classes):
             index = by_path.get(path)
             if index is None and (twin := by_digest.get(sample.digest)) is not None:
-                if origins[twin] is part:
+                if origins[twin] is item:
                     problems.append(Problem("copied-image", path, f"has the same bytes as {samples[twin].path}."))
                 else:
                     index = twin
-            if (
-                index is None
-                or samples[index].size_wh != sample.size_wh
-                or (part.keeps_every_entry and origins[index] is part)
-            ):
+            is_repeat = index is not None and item.keeps_every_record and origins[index] is item
+            if index is None or is_repeat or samples[index].size_wh != sample.size_wh:
                 by_path[path] = len(samples)
                 if sample.digest:
                     by_digest.setdefault(sample.digest, len(samples))
                 samples.append(sample)
-                origins.append(part)
+                origins.append(item)
             else:
                 joined = _join(samples[index], sample)
-                problems += _report(origins[index], samples[index], part, sample, joined)
+                problems += _report(origins[index], samples[index], item, sample, joined)
                 samples[index] = joined
     return samples, problems
 
 
-def _samples(part: MergeInput, classes: frozenset[str]) -> Iterator[tuple[str, Sample]]:
-    reading, boxes = part.reading, part.reading.boxes
-    starts = np.searchsorted(boxes.owner, np.arange(len(reading.entries) + 1)).tolist()
-    all_labels = tuple(np.array(reading.names, dtype=object)[boxes.label].tolist())
+def _samples(item: MergeInput, classes: frozenset[str]) -> Iterator[tuple[str, Sample]]:
+    raw, boxes = item.raw, item.raw.boxes
+    starts = np.searchsorted(boxes.image_index, np.arange(len(raw.records) + 1)).tolist()
+    all_labels = tuple(np.array(raw.names, dtype=object)[boxes.label].tolist())
     as_path = cache(Path)
-    for entry, start, end in zip(reading.entries, starts, starts[1:], strict=False):
-        if entry.size_wh is None:
+    for record, start, end in zip(raw.records, starts, starts[1:], strict=False):
+        if record.size_wh is None:
             continue
-        labels, labelled = all_labels[start:end], part.labelled
-        if entry.absent is not None:
-            labelled = (entry.absent & classes).union(labels) - entry.not_exhaustive
-        folder, slash, base = entry.path.rpartition("/")
-        yield (
-            entry.path,
-            Sample(
-                as_path(folder + slash) / base,
-                entry.name,
-                entry.size_wh,
-                boxes.xyxy[start:end],
-                labels,
-                boxes.crowd[start:end],
-                boxes.difficult[start:end],
-                labelled,
-                entry.id,
-                entry.digest,
-                None if boxes.area is None else boxes.area[start:end],
-                entry.absent,
-                entry.not_exhaustive,
-            ),
+        labels, labelled = all_labels[start:end], item.labelled
+        if record.absent is not None:
+            labelled = (record.absent & classes).union(labels) - record.not_exhaustive
+        folder, slash, base = record.path.rpartition("/")
+        path, rows = as_path(folder + slash) / base, slice(start, end)
+        columns = boxes.xyxy[rows], labels, boxes.crowd[rows], boxes.difficult[rows]
+        areas = None if boxes.area is None else boxes.area[rows]
+        sample = Sample(
+            path, record.name, record.size_wh, *columns, labelled, record.id, record.digest, areas, record.absent
         )
+        yield record.path, replace(sample, not_exhaustive=record.not_exhaustive) if record.not_exhaustive else sample
 
 
 def _join(first: Sample, second: Sample) -> Sample:
@@ -94,7 +81,7 @@ def _join(first: Sample, second: Sample) -> Sample:
     new = []
     for index, (label, box) in enumerate(zip(second.labels, second.boxes, strict=True)):
         gaps = np.where(free & (labels == label), abs(first.boxes - box).max(axis=1), np.inf)
-        if gaps.min(initial=np.inf) > SAME_BOX:
+        if gaps.min(initial=np.inf) > SAME_BOX_TOLERANCE:
             new.append(index)
         else:
             same = gaps.argmin()
@@ -118,7 +105,7 @@ def _join(first: Sample, second: Sample) -> Sample:
 
 
 def _report(earlier: MergeInput, first: Sample, later: MergeInput, second: Sample, joined: Sample) -> list[Problem]:
-    one, other = earlier.reading, later.reading
+    one, other = earlier.raw, later.raw
     if earlier.source != later.source or one.format == other.format:
         common = len(first.labels) + len(second.labels) - len(joined.labels)
         message = f"{second.name} is also labelled in {one.file}. It is one image, with the boxes of both."
@@ -134,19 +121,19 @@ def _report(earlier: MergeInput, first: Sample, later: MergeInput, second: Sampl
     return [Problem("formats-disagree", str(second.path), message, fatal=True)]
 
 
-def merged_category_ids(readings: Sequence[RawAnnotations]) -> dict[str, int | str]:
-    """Return the ids that the readings give their classes. Where files disagree, the first has its way."""
+def merged_category_ids(raws: Sequence[RawAnnotations]) -> dict[str, int | str]:
+    """Return the category id of each class. Where files disagree, the first wins."""
     ids: dict[str, int | str] = {}
-    for reading in readings:
+    for raw in raws:
         taken = set(ids.values())
-        ids |= {name: key for name, key in reading.category_ids.items() if name not in ids and key not in taken}
+        ids |= {name: key for name, key in raw.category_ids.items() if name not in ids and key not in taken}
     return ids
 
 
-def drop_clashing_ids(readings: Sequence[RawAnnotations]) -> None:
+def drop_clashing_ids(raws: Sequence[RawAnnotations]) -> None:
     """Forget image ids where two files use one id for different images."""
-    numbered = [reading for reading in readings if reading.format == "coco"]
-    entries = [entry for reading in numbered for entry in reading.entries] if len(numbered) > 1 else []
-    if len({(entry.id, entry.path) for entry in entries}) > len({entry.id for entry in entries}):
-        for entry in entries:
-            entry.id = None
+    numbered = [raw for raw in raws if raw.format == "coco"]
+    records = [record for raw in numbered for record in raw.records] if len(numbered) > 1 else []
+    if len({(record.id, record.path) for record in records}) > len({record.id for record in records}):
+        for record in records:
+            record.id = None

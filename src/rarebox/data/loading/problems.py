@@ -1,4 +1,4 @@
-"""Telling the user what reading found."""
+"""The kinds of problem that loading finds, and how they are logged or raised."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -36,14 +36,16 @@ KINDS = {
     "zero-area": "boxes with no area dropped",
 }
 # These may mean that the data is not what the user thinks it is.
-WORRYING = ("missing-image", "shared-image", "suspect", "two-images", "unknown-file", "unlisted", "wrong-size")
+WARNING_KINDS = ("missing-image", "shared-image", "suspect", "two-images", "unknown-file", "unlisted", "wrong-size")
 
 
 def describe(problem: Problem) -> str:
+    """Return a problem as one line that begins with its file."""
     return f"{problem.file}: {problem.message}"
 
 
 def raise_if_fatal(problems: Sequence[Problem]) -> None:
+    """Raise the first fatal problem, with a count of the others."""
     if fatal := [problem for problem in problems if problem.fatal]:
         more = f" There are {len(fatal) - 1:,} more such faults, which `rarebox check` lists." if fatal[1:] else ""
         raise RareboxError(describe(fatal[0]) + more)
@@ -53,7 +55,7 @@ def log_problems(dataset: Dataset) -> None:
     """Log a count and an example of each kind of problem, and warn of each rare class that lost a box."""
     examples = {problem.kind: problem for problem in reversed(dataset.problems)}
     for kind, count in Counter(problem.kind for problem in dataset.problems).items():
-        tell = log.warning if kind in WORRYING else log.info
+        tell = log.warning if kind in WARNING_KINDS else log.info
         tell(f"{KINDS.get(kind, kind)}: {count:,} ({'first ' * (count > 1)}{describe(examples[kind])})")
     for warning in rare_losses(dataset):
         log.warning(warning)

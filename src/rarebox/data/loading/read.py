@@ -14,44 +14,44 @@ from rarebox.files.parsing import read_json, read_xml
 from rarebox.progress import track
 
 # How far above the data its class names may be: from train/labels up to the folder with data.yaml.
-LEVELS_ABOVE = 2
+MAX_LEVELS_ABOVE = 2
 
 
-def read_source(source: Source, parts: Collection[str]) -> tuple[list[RawAnnotations], list[Problem]]:
-    """Return the labels in some parts of a source, and a problem for each file that is in no known format."""
+def read_source(source: Source, splits: Collection[str]) -> tuple[list[RawAnnotations], list[Problem]]:
+    """Return the labels in some splits of a source, and a problem for each file that is in no known format."""
 
     @cache
     def nearest_config(folder: Path) -> YoloConfig | None:
-        at_top = folder == folder.parent or folder in source.root.parents[LEVELS_ABOVE - 1 :]
+        at_top = folder == folder.parent or folder in source.root.parents[MAX_LEVELS_ABOVE - 1 :]
         return source.config or config_in(folder) or (None if at_top else nearest_config(folder.parent))
 
     agree = all(config.names == source.configs[0].names for config in source.configs)
     only_config = source.configs[0] if source.configs and agree else None
     subsets: dict[str, list[str]] = {}
     for candidate in source.candidates:
-        if not candidate.parts.isdisjoint(parts):
+        if not candidate.splits.isdisjoint(splits):
             subsets.setdefault(candidate.path, []).extend([] if candidate.subset is None else [candidate.subset])
-    drafts = {format: AnnotationBuilder(format, source.path) for format in FILE_PER_IMAGE}
-    readings, passed_over = [], []
+    builders = {format: AnnotationBuilder(format, source.path) for format in FILE_PER_IMAGE}
+    raws, passed_over = [], []
     for file in track(subsets, "Reading labels", len(subsets)):
         path, suffix = Path(file), file.rpartition(".")[2].lower()
         if suffix == "txt":
-            yolo.read_into(drafts["yolo"], path, nearest_config(path.parent) or only_config)
+            yolo.read_into(builders["yolo"], path, nearest_config(path.parent) or only_config)
         elif suffix == "xml":
             root = read_xml(path)
             if voc.recognises(root):
-                voc.read_into(drafts["voc"], path, root)
+                voc.read_into(builders["voc"], path, root)
             elif cvat.recognises(root):
-                readings.append(cvat.read(path, root, subsets[file] or None))
+                raws.append(cvat.read(path, root, subsets[file] or None))
             else:
                 passed_over.append(_unknown(source, path))
         elif coco.recognises(document := read_json(path, coco.compact)):
-            readings.append(coco.read(path, document))
+            raws.append(coco.read(path, document))
         elif labelme.recognises(document):
-            labelme.read_into(drafts["labelme"], path, document)
+            labelme.read_into(builders["labelme"], path, document)
         elif source.is_one_file or path.name != "detections.json":
             passed_over.append(_unknown(source, path, is_list=isinstance(document, list)))
-    return readings + [draft.finish() for draft in drafts.values() if draft.entries], passed_over
+    return raws + [builder.finish() for builder in builders.values() if builder.raw.records], passed_over
 
 
 def _unknown(source: Source, path: Path, is_list: bool = False) -> Problem:

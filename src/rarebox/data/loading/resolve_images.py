@@ -1,4 +1,4 @@
-"""Finding the image that a label speaks of, however its path was written."""
+"""Finds the image file that a label refers to, however its path was written."""
 
 import posixpath
 from collections import Counter
@@ -7,11 +7,11 @@ from enum import IntEnum
 from functools import cache
 from pathlib import Path
 
-from rarebox.data.formats.labelme_images import unpack_image
+from rarebox.data.formats.labelme import unpack_image
 from rarebox.data.formats.raw import ImageRecord, RawAnnotations
 from rarebox.data.loading.discover import Source
-from rarebox.data.splits import part_of_file, part_of_folder
-from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, Listing, fold, index_images, listing, split_name, walk
+from rarebox.data.splits import split_of_file, split_of_folder
+from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, Listing, fold, index_images, listing, stem_and_suffix, walk
 
 
 class MatchKind(IntEnum):
@@ -34,52 +34,53 @@ class ImageResolver:
         self._folders = cache(self._find_folders)
         self._subfolders = cache(self._find_subfolders)
         self._inner_folders = cache(self._find_inner_folders)
-        self._called = cache(self._find_called)
+        self._by_name = cache(self._find_by_name)
         self._index = cache(lambda folder: index_images(list(walk(folder, strict=False))))
 
-    def locate(self, reading: RawAnnotations, *, search: bool) -> None:
-        """Fill in each entry's path and name. Only with `search` are whole trees searched for a base name."""
-        if reading.file_per_image:
-            _drop_stale_references(reading)
+    def locate(self, raw: RawAnnotations, *, search: bool) -> None:
+        """Fill in each record's path and name. Only with `search` are whole trees searched for a base name."""
+        if raw.file_per_image:
+            _drop_stale_references(raw)
         claims: dict[str, tuple[MatchKind, ImageRecord]] = {}
         contested: dict[str, list[tuple[MatchKind, ImageRecord]]] = {}
-        folder, hint = reading.file.parent.as_posix(), reading.file.name
-        for entry in reading.entries:
-            if reading.file_per_image:
-                folder, hint = entry.file.as_posix().rpartition("/")[0], ""
-            match, paths = self._find(entry, folder, hint)
+        folder, hint = raw.file.parent.as_posix(), raw.file.name
+        for record in raw.records:
+            if raw.file_per_image:
+                folder, hint = record.file.as_posix().rpartition("/")[0], ""
+            match, paths = self._find(record, folder, hint)
             if not paths and search:
-                match, paths = MatchKind.BY_NAME, self._search(entry, Path(folder), hint)
-            entry.found = len(paths) == 1
-            entry.path = paths[0] if entry.found else self._expected(entry, folder)
+                match, paths = MatchKind.BY_NAME, self._search(record, Path(folder), hint)
+            record.found = len(paths) == 1
+            record.path = paths[0] if record.found else posixpath.join(self._images or folder, record.references[0])
             if len(paths) > 1:
                 choices = f"{paths[0]} or {paths[1]}"
                 message = f"its image may be {choices}. Give --images, or move or rename one of them."
-                reading.report("ambiguous-image", entry, message, fatal=True)
-            elif paths and (first := claims.setdefault(entry.path, (match, entry)))[1] is not entry:
-                contested.setdefault(entry.path, [first]).append((match, entry))
-        for rivals in contested.values():
-            _settle(reading, rivals)
-        for match, entry in claims.values():
-            if entry.found:
-                self._report_doubt(reading, match, entry)
-        for entry in reading.entries:
-            entry.name = self._name(reading, entry)
-            if search and reading.format == "labelme" and not entry.found and (unpacked := unpack_image(entry.file)):
-                entry.found, entry.path = True, unpacked.as_posix()
-                reading.report("embedded-image", entry, "its image is not found, so the copy inside it is used.")
+                raw.report("ambiguous-image", record, message, fatal=True)
+            elif paths and (first := claims.setdefault(record.path, (match, record)))[1] is not record:
+                contested.setdefault(record.path, [first]).append((match, record))
+        for claimants in contested.values():
+            _resolve_conflict(raw, claimants)
+        for match, record in claims.values():
+            if record.found:
+                self._report_guess(raw, match, record)
+        for record in raw.records:
+            as_written = self._source.is_one_file and not raw.file_per_image
+            record.name = record.references[0] if as_written else self.name_of(record.path)
+            if search and raw.format == "labelme" and not record.found and (unpacked := unpack_image(record.file)):
+                record.found, record.path = True, unpacked.as_posix()
+                raw.report("embedded-image", record, "its image is not found, so the copy inside it is used.")
 
-    def _report_doubt(self, reading: RawAnnotations, match: MatchKind, entry: ImageRecord) -> None:
+    def _report_guess(self, raw: RawAnnotations, match: MatchKind, record: ImageRecord) -> None:
         is_guess = match == MatchKind.BY_NAME
-        if reading.file_per_image:
-            folder, _, name = entry.path.rpartition("/")
-            written, own = entry.references[0].rpartition("/")[2], entry.file.stem
-            names = fold(name), fold(split_name(name)[0])
-            is_guess = is_guess or (fold(written) not in names and fold(split_name(written)[0]) not in names)
+        if raw.file_per_image:
+            folder, _, name = record.path.rpartition("/")
+            written, own = record.references[0].rpartition("/")[2], record.file.stem
+            names = fold(name), fold(stem_and_suffix(name)[0])
+            is_guess = is_guess or (fold(written) not in names and fold(stem_and_suffix(written)[0]) not in names)
             if fold(own) not in names and (namesakes := self._listing(folder).matches(own)):
-                reading.report("two-images", entry, f"labels {name}, as it says, and not its namesake {namesakes[0]}.")
+                raw.report("two-images", record, f"labels {name}, as it says, and not its namesake {namesakes[0]}.")
         if is_guess:
-            reading.report("found-by-name", entry, f"its image is not where it says, and is taken to be {entry.path}.")
+            raw.report("found-by-name", record, f"its image is not where it says, and is taken to be {record.path}.")
 
     def name_of(self, path: str) -> str:
         """Return an image's name: its path from the source or from --images, or else from their common folder."""
@@ -89,17 +90,9 @@ class ImageResolver:
             return Path(path).relative_to(self._images).as_posix()
         return posixpath.relpath(path, self._root)
 
-    def _name(self, reading: RawAnnotations, entry: ImageRecord) -> str:
-        if self._source.is_one_file and not reading.file_per_image:
-            return entry.references[0]
-        return self.name_of(entry.path)
-
-    def _expected(self, entry: ImageRecord, folder: str) -> str:
-        return posixpath.join(self._images.as_posix() if self._images else folder, entry.references[0])
-
-    def _find(self, entry: ImageRecord, folder: str, hint: str) -> tuple[MatchKind, list[str]]:
+    def _find(self, record: ImageRecord, folder: str, hint: str) -> tuple[MatchKind, list[str]]:
         best: tuple[MatchKind, list[str]] = (MatchKind.BY_NAME, [])
-        for reference in entry.references:
+        for reference in record.references:
             inner, slash, name = reference.rpartition("/")
             for match, place in self._folders(folder, hint, inner + slash):
                 if match >= best[0]:
@@ -116,9 +109,7 @@ class ImageResolver:
         for start in range(max(len(steps) - 8, 0), len(steps)):
             places += [(MatchKind.BY_PATH_END, "/".join([anchor, *steps[start:]])) for _, anchor in anchors]
         if inner.startswith("/") and self._images:  # --images outranks a path that happens to exist
-            places = [(MatchKind.BY_PATH_END, place) for _, place in places[len(anchors) :]] + [
-                (MatchKind.BY_PATH_END, inner)
-            ]
+            places = [*places[len(anchors) :], (MatchKind.BY_PATH_END, inner)]
         found: dict[str, MatchKind] = {}
         for match, place in sorted(places, key=lambda pair: pair[0]):
             found.setdefault(posixpath.normpath(place), match)
@@ -134,9 +125,8 @@ class ImageResolver:
             sure = [*given, *sure] if hint else [near, *given, *sure[1:]]
         usual = [place for outer in (near, near.parent, root) for place in self._usual_folders(outer, near, hint)]
         usual += self._subfolders(root.parent, IMAGE_FOLDERS)
-        return [(MatchKind.AS_WRITTEN, place.as_posix()) for place in sure] + [
-            (MatchKind.IN_A_USUAL_FOLDER, place.as_posix()) for place in dict.fromkeys(usual)
-        ]
+        ranked = {MatchKind.AS_WRITTEN: sure, MatchKind.IN_A_USUAL_FOLDER: list(dict.fromkeys(usual))}
+        return [(match, place.as_posix()) for match, places in ranked.items() for place in places]
 
     def _find_subfolders(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
         return [folder / name for name in self._listing(folder.as_posix()).folders if fold(name) in names]
@@ -150,67 +140,67 @@ class ImageResolver:
 
     def _usual_folders(self, outer: Path, near: Path, hint: str) -> list[Path]:
         """Return the folders in `outer` that are named as the labels are, those named for images, and itself."""
-        by_name, by_part = self._inner_folders(outer)
+        by_name, by_split = self._inner_folders(outer)
         words = fold(hint.partition(".")[0] or near.name).split("_")
         named = [place for start in range(len(words)) for place in by_name.get("_".join(words[start:]), [])]
-        named += by_part.get(self._part(near, hint), [])
+        named += by_split.get(self._split(near, hint), [])
         within = [place for folder in named for place in (folder, *self._subfolders(folder, IMAGE_FOLDERS))]
         return [*within, *self._subfolders(outer, IMAGE_FOLDERS), outer, *self._subfolders(outer, ("data",))]
 
     def _find_inner_folders(self, outer: Path) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
-        """Return the folders in `outer` and in its images folder: by name, and by part where only one has it."""
+        """Return the folders in `outer` and in its images folder: by name, and by split where only one has it."""
         by_name: dict[str, list[Path]] = {}
-        by_part: dict[str, list[Path]] = {}
+        by_split: dict[str, list[Path]] = {}
         for holder in (*self._subfolders(outer, IMAGE_FOLDERS), outer):
-            parts = {name: part_of_folder(name) for name in self._listing(holder.as_posix()).folders}
-            counts = Counter(parts.values())
-            for name, part in parts.items():
+            splits = {name: split_of_folder(name) for name in self._listing(holder.as_posix()).folders}
+            counts = Counter(splits.values())
+            for name, split in splits.items():
                 by_name.setdefault(fold(name), []).append(holder / name)
-                if part and counts[part] == 1:
-                    by_part.setdefault(part, []).append(holder / name)
-        return by_name, by_part
+                if split and counts[split] == 1:
+                    by_split.setdefault(split, []).append(holder / name)
+        return by_name, by_split
 
-    def _part(self, near: Path, hint: str) -> str:
+    def _split(self, near: Path, hint: str) -> str:
         inside = near.as_posix().removeprefix(self._root) if near.as_posix().startswith(self._root) else near.name
-        return part_of_folder(inside) or part_of_file(hint)
+        return split_of_folder(inside) or split_of_file(hint)
 
-    def _search(self, entry: ImageRecord, near: Path, hint: str) -> list[str]:
-        part = self._part(near, hint)
+    def _search(self, record: ImageRecord, near: Path, hint: str) -> list[str]:
+        split = self._split(near, hint)
         trees = [self._images, near, self._source.root, *self._subfolders(self._source.root.parent, IMAGE_FOLDERS)]
         for tree in filter(None, trees):
-            for reference in entry.references:
+            for reference in record.references:
                 folder, _, name = reference.rpartition("/")
-                if paths := self._called(tree, fold(name), part or part_of_folder(folder)):
+                if paths := self._by_name(tree, fold(name), split or split_of_folder(folder)):
                     return paths
         return []
 
-    def _find_called(self, tree: Path, name: str, part: str) -> list[str]:
+    def _find_by_name(self, tree: Path, name: str, split: str) -> list[str]:
         paths = self._index(tree).get(name, [])
-        # Parts often number their images alike, and a label for train/1.jpg must not land on test/1.jpg.
-        parts = [part_of_folder(Path(path).parent.relative_to(tree).as_posix()) for path in paths]
-        return [path for path, its in zip(paths, parts, strict=True) if not part or its in (part, "")]
+        # Splits often number their images alike, and a label for train/1.jpg must not land on test/1.jpg.
+        splits = [split_of_folder(Path(path).parent.relative_to(tree).as_posix()) for path in paths]
+        return [path for path, its in zip(paths, splits, strict=True) if not split or its in (split, "")]
 
 
-def _drop_stale_references(reading: RawAnnotations) -> None:
+def _drop_stale_references(raw: RawAnnotations) -> None:
     """A copied or renamed label file often still names another's image. That image has its own label file."""
-    owned = {(entry.file.parent, fold(entry.file.stem)) for entry in reading.entries if len(entry.references) > 1}
-    for entry in reading.entries:
-        if len(entry.references) > 1:
-            stem = fold(split_name(entry.references[0])[0])
-            if stem != fold(entry.file.stem) and (entry.file.parent, stem) in owned:
-                message = f"names {entry.references[0]}, which has its own label file, so its own name is used."
-                reading.report("found-by-name", entry, message)
-                entry.references = entry.references[1:]
+    owned = {(record.file.parent, fold(record.file.stem)) for record in raw.records if len(record.references) > 1}
+    for record in raw.records:
+        if len(record.references) > 1:
+            stem = fold(stem_and_suffix(record.references[0])[0])
+            if stem != fold(record.file.stem) and (record.file.parent, stem) in owned:
+                message = f"names {record.references[0]}, which has its own label file, so its own name is used."
+                raw.report("found-by-name", record, message)
+                record.references = record.references[1:]
 
 
-def _settle(reading: RawAnnotations, rivals: list[tuple[MatchKind, ImageRecord]]) -> None:
+def _resolve_conflict(raw: RawAnnotations, claimants: list[tuple[MatchKind, ImageRecord]]) -> None:
     """Give an image that several labels lead to only to those that surely mean it."""
-    best = min(match for match, _ in rivals)
-    winners = [entry for match, entry in rivals if match == best]
-    if best >= MatchKind.BY_PATH_END and len({(entry.file, entry.references[0]) for entry in winners}) > 1:
-        other = winners[1].file if reading.file_per_image else winners[1].references[0]
+    best = min(match for match, _ in claimants)
+    winners = [record for match, record in claimants if match == best]
+    if best >= MatchKind.BY_PATH_END and len({(record.file, record.references[0]) for record in winners}) > 1:
+        other = winners[1].file if raw.file_per_image else winners[1].references[0]
         message = f"both this and {other} lead to {winners[0].path}. Correct their paths."
-        reading.report("ambiguous-image", winners[0], message, fatal=True)
-    for match, entry in rivals:
+        raw.report("ambiguous-image", winners[0], message, fatal=True)
+    for match, record in claimants:
         if match > best:
-            entry.found, entry.path = False, posixpath.join(entry.file.parent.as_posix(), entry.references[0])
+            record.found, record.path = False, posixpath.join(record.file.parent.as_posix(), record.references[0])

@@ -9,7 +9,7 @@ from rarebox.data.loading.problems import log_problems
 from rarebox.files.atomic import StrPath, flattened
 from rarebox.progress import log
 
-CLASSES_LISTED = 60
+MAX_CLASSES_LISTED = 60
 
 
 def load_training_data(
@@ -25,9 +25,10 @@ def load_training_data(
 
 
 def log_classes(counts: Mapping[str, int], images: int) -> None:
+    """Log each class's box count, and whether it is base or novel."""
     log.info(f"{images:,} images, {sum(counts.values()):,} boxes, {len(counts):,} classes:")
     by_size = sorted(counts, key=lambda name: -counts[name])
-    hidden = set(by_size[CLASSES_LISTED // 2 : -CLASSES_LISTED // 2])
+    hidden = set(by_size[MAX_CLASSES_LISTED // 2 : -MAX_CLASSES_LISTED // 2])
     width = max(len(name) for name in by_size if name not in hidden)
     for name in by_size:
         if name not in hidden:
