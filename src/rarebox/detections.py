@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from rarebox.data.images import open_image
-from rarebox.drawing import draw_detections
+from rarebox.drawing import class_colour, draw_boxes
 from rarebox.errors import RareboxError
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ NOTEBOOK_SIDE = 960
 
 
 class Detection(NamedTuple):
+    """One xyxy box with its score and class name."""
+
     box: tuple[float, float, float, float]
     score: float
     label: str
@@ -65,7 +67,7 @@ class Detections:
     def filter(
         self, classes: str | Collection[str] | None = None, min_score: float | Mapping[str, float] | None = None
     ) -> "Detections":
-        """Keep the named classes, from a score that is one number or one a class. A class with no number stays."""
+        """Keep the named classes, and the scores from `min_score`: one threshold, or thresholds for some classes."""
         kept = np.ones(len(self), dtype=bool)
         if classes is not None:
             wanted = {classes} if isinstance(classes, str) else set(classes)
@@ -83,7 +85,9 @@ class Detections:
         source = self.image if image is None else image
         if source is None:
             raise RareboxError("These detections have no image. Give `draw` one.")
-        return draw_detections(source if isinstance(source, Image.Image) else open_image(Path(source)), self)
+        colours = {label: class_colour(self.classes.index(label)) for label in set(self.labels)}
+        boxes = [(box, f"{label}\t{score:.2f}", colours[label]) for box, score, label in self.best()]
+        return draw_boxes(source if isinstance(source, Image.Image) else open_image(Path(source)), boxes)
 
     def to_supervision(self) -> "supervision.Detections":
         """Return a `supervision.Detections`, whose class ids are positions in `classes`."""

@@ -6,25 +6,21 @@ from functools import cache, lru_cache
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from PIL import Image, ImageDraw, ImageFont
 
-if TYPE_CHECKING:
-    from rarebox.detections import Detections
-
 Colour = tuple[int, int, int]
 Rectangle = tuple[int, int, int, int]
-Mark = tuple[Sequence[float], str, Colour]  # an xyxy box, its caption, whose parts a tab divides, and its colour
+DrawnBox = tuple[Sequence[float], str, Colour]  # xyxy, a caption (a tab divides name from score) and a colour
 
-LONGEST_CAPTION = 40
-GOLDEN_TURN = 0.618034
+MAX_CAPTION_LENGTH = 40
+HUE_STEP = 0.618034  # the golden ratio
 
 
 def class_colour(position: int) -> Colour:
-    """Return the colour of a model's class. Near positions get far hues, and more classes change none of them."""
+    """Return the colour of a class index. Neighbours get distant hues, and adding classes changes no colour."""
     saturation, value = ((0.85, 1.0), (0.9, 0.75), (0.5, 1.0))[position // 5 % 3]
-    red, green, blue = colorsys.hsv_to_rgb((0.55 + position * GOLDEN_TURN) % 1, saturation, value)
+    red, green, blue = colorsys.hsv_to_rgb((0.55 + position * HUE_STEP) % 1, saturation, value)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
@@ -38,8 +34,8 @@ def legible(text: str) -> tuple[str, str]:
     from matplotlib.ft2font import FT2Font
 
     text = "".join(c if c.isprintable() else " " for c in text)
-    if len(text) > LONGEST_CAPTION:
-        text = text[: LONGEST_CAPTION - 1] + "…"
+    if len(text) > MAX_CAPTION_LENGTH:
+        text = text[: MAX_CAPTION_LENGTH - 1] + "…"
     default = str(Path(get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
     if text.isascii():
         return text, default
@@ -56,7 +52,7 @@ def legible(text: str) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=4096)
-def _lettering(text: str, size: int) -> Image.Image:
+def _text_mask(text: str, size: int) -> Image.Image:
     """Return a mask of the text. Names and scores recur, and setting type is most of the cost of drawing."""
     text, file = legible(text)
     font = ImageFont.truetype(file, size)
@@ -79,21 +75,21 @@ def _caption_places(box: Sequence[float], size_wh: tuple[int, int], within_wh: t
         yield left, top, left + width, top + height
 
 
-def draw_marks(image: Image.Image, marks: Sequence[Mark], *, text_size: int | None = None) -> Image.Image:
-    """Return an RGB copy of the image with the marks on it, the earlier over the later.
+def draw_boxes(image: Image.Image, boxes: Sequence[DrawnBox], *, text_size: int | None = None) -> Image.Image:
+    """Return an RGB copy of the image with the boxes on it, the earlier over the later.
 
     A caption that would cover an earlier one is left out, unless it is the first to explain its colour.
     """
     canvas = image.convert("RGB")
     size = text_size or max(11, round((canvas.width * canvas.height) ** 0.5 / 48))
     pen = ImageDraw.Draw(canvas)
-    for (x0, y0, x1, y1), _, colour in reversed(marks):
+    for (x0, y0, x1, y1), _, colour in reversed(boxes):
         pen.rectangle((x0, y0, max(x0, x1), max(y0, y1)), outline=colour, width=max(2, round(size / 6)))
     taken: list[Rectangle] = []
     explained = set()
-    for box, caption, colour in filter(itemgetter(1), marks):
+    for box, caption, colour in filter(itemgetter(1), boxes):
         # Part by part, so that a name is set once however many scores follow it.
-        parts = [_lettering(part, size) for part in caption.split("\t")]
+        parts = [_text_mask(part, size) for part in caption.split("\t")]
         places = list(_caption_places(box, (sum(part.width for part in parts), parts[0].height), canvas.size))
         free = [place for place in places if not any(_overlap(place, other) for other in taken)]
         if not free and colour in explained:
@@ -107,11 +103,3 @@ def draw_marks(image: Image.Image, marks: Sequence[Mark], *, text_size: int | No
             canvas.paste("black" if is_light else "white", (left, top), part)
             left += part.width
     return canvas
-
-
-def draw_detections(image: Image.Image, detections: "Detections") -> Image.Image:
-    """Return an RGB copy of the image with the detections on it, the best on top."""
-    colours = {label: class_colour(detections.classes.index(label)) for label in set(detections.labels)}
-    return draw_marks(
-        image, [(box, f"{label}\t{score:.2f}", colours[label]) for box, score, label in detections.best()]
-    )

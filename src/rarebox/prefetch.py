@@ -1,4 +1,4 @@
-"""Decoding that overlaps compute."""
+"""Prefetching on threads, so that decoding overlaps the network, and batching."""
 
 import os
 from collections import deque

@@ -1,4 +1,4 @@
-"""How the library tells its caller what it is doing, since it never prints."""
+"""The library's logger and progress callback. The library itself never prints."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator

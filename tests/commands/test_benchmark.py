@@ -39,8 +39,8 @@ def trained(monkeypatch):
         rows = [("bird", BOXES[0], 1), ("cat", BOXES[1], 1)][int((model / "seed").read_text()) :]
         return StandIn(rows, {"bird": 1, "cat": 99})
 
-    monkeypatch.setitem(vars(rarebox), "train", train)
-    monkeypatch.setitem(vars(rarebox), "load", load)
+    monkeypatch.setattr("rarebox.commands.benchmark.train", train)
+    monkeypatch.setattr("rarebox.commands.benchmark.load", load)
     return calls
 
 
@@ -125,7 +125,7 @@ def test_out_is_refused_if_it_holds_anything_else(voc_root, tmp_path, trained):
     with pytest.raises(RareboxError, match="already holds something"):
         rarebox.benchmark("voc", voc_root, out=voc_root, shots=1)
     rarebox.benchmark("voc", voc_root, out=tmp_path / "out", shots=1)
-    with pytest.raises(RareboxError, match="with preset fast, not paper"):
+    with pytest.raises(RareboxError, match="differs in preset"):
         rarebox.benchmark("voc", voc_root, out=tmp_path / "out", shots=1, preset="paper")
 
 

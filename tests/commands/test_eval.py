@@ -32,7 +32,7 @@ def test_a_models_rare_and_unknown_classes_are_novel(tmp_path, caplog):
 
 def test_images_that_the_model_trained_on_are_reported_beside_the_score(scenes, monkeypatch, capsys):
     digest = load_dataset(scenes[0]).samples[2].digest[:16]
-    monkeypatch.setitem(vars(rarebox), "load", lambda path: StandIn([], {"cat": 99, "[red]dog": 5}, [digest]))
+    monkeypatch.setattr("rarebox.commands.eval.load", lambda path: StandIn([], {"cat": 99, "[red]dog": 5}, [digest]))
     run(["eval", str(scenes[0].parent), str(scenes[0])])
     printed = capsys.readouterr()
     assert "flatter these scores: 1" in printed.out

@@ -1,6 +1,6 @@
 from evaluation.made_data import dataset_of, found
 
-from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_alarms, worst_misses
+from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_positives, worst_misses
 from rarebox.evaluation.per_class import pair_by_class
 from rarebox.output.report.tables import confusion
 
@@ -13,7 +13,7 @@ def test_each_box_is_a_hit_a_confusion_a_miss_or_a_false_alarm():
     matches = match_all(TRUTH, FOUND, "coco", 0.5)
     assert confusion(matches, ["cat", "dog"]).counts == [[1, 1, 0], [0, 0, 1], [0, 1, 0]]
     assert [match.labels for match in worst_misses(matches)] == [("dog", None), ("cat", "dog")]
-    assert [match.labels for match in worst_false_alarms(matches)] == [(None, "dog"), ("cat", "dog")]
+    assert [match.labels for match in worst_false_positives(matches)] == [(None, "dog"), ("cat", "dog")]
 
 
 def test_the_best_f1_score_by_hand():

@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
     rows = [(first, boxes[first], 0.9), (second, boxes[second], 0.8), (second, boxes[third], 0.7)]
     model = StandIn(rows, dict(zip(NAMES, (99, 5, 5, 5), strict=True)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(rarebox), "load", lambda path: model)
+        patch.setattr("rarebox.commands.eval.load", lambda path: model)
         rarebox.eval(folder / "model", data, report=folder / "report.html", compare=StandIn(rows[:1], {first: 99}))
     return folder
 

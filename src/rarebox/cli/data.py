@@ -12,7 +12,7 @@ from rarebox.cli.terminal import print_out, show_table
 if TYPE_CHECKING:
     from rarebox.data.statistics import Summary
 
-LISTED_OF_A_KIND = 20
+MAX_LISTED_OF_A_KIND = 20
 
 
 def check(
@@ -43,7 +43,7 @@ def check(
 
 
 def _show_classes(summary: "Summary") -> None:
-    boxes = sum(figures.boxes for figures in summary.classes.values())
+    boxes = sum(stats.boxes for stats in summary.classes.values())
     print_out(f"images: {summary.images:,}, boxes: {boxes:,}, classes: {len(summary.classes):,}")
     rows = [
         [
@@ -68,10 +68,10 @@ def _show_problems(summary: "Summary") -> None:
     for kind, count in Counter(problem.kind for problem in summary.problems).items():
         print_out("")
         print_out(f"{KINDS[kind]}: {count:,}")
-        for problem in [problem for problem in summary.problems if problem.kind == kind][:LISTED_OF_A_KIND]:
+        for problem in [problem for problem in summary.problems if problem.kind == kind][:MAX_LISTED_OF_A_KIND]:
             print_out(f"  {describe(problem)}")
-        if count > LISTED_OF_A_KIND:
-            print_out(f"  and {count - LISTED_OF_A_KIND:,} more, which --json lists")
+        if count > MAX_LISTED_OF_A_KIND:
+            print_out(f"  and {count - MAX_LISTED_OF_A_KIND:,} more, which --json lists")
 
 
 def split(
@@ -94,7 +94,7 @@ def split(
         out: A new folder, or one that holds this task with other shots.
         seed: Picks the shots.
         images: The folder of the images, if they are elsewhere.
-        test_share: The share of images to test on, if the data has no held-out part. A quarter by default.
+        test_share: The fraction of images to test on, if the data has no held-out split. A quarter by default.
     """
     from rarebox.commands.split import TEST_SHARE
 

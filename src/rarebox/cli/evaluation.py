@@ -3,13 +3,15 @@
 import json as json_format
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 import rarebox
 from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import print_out, show_table
+from rarebox.config.choices import Benchmark, LvisVersion, Metric
+from rarebox.config.settings import Preset
 
 if TYPE_CHECKING:
     from rarebox.evaluation.metrics import Metrics
@@ -17,9 +19,10 @@ if TYPE_CHECKING:
 
 
 def show_scores(scores: "Metrics") -> None:
+    """Print a table of metrics by class and by group."""
     from rarebox.evaluation.metrics import THRESHOLDS_OF, as_text
 
-    def figures(classes: list[str]) -> list[object]:
+    def cells_of(classes: list[str]) -> list[object]:
         now = scores.mean(classes)
         cells = [sum(scores.box_counts[name] for name in classes), *map(as_text, now.values())]
         if scores.before:
@@ -28,13 +31,13 @@ def show_scores(scores: "Metrics") -> None:
         return cells
 
     groups, summary = scores.groups, scores.to_dict()
-    rows = [[name + " (novel)" * (name in (scores.novel or ())), *figures([name])] for name in groups["all"]]
-    means = [[group, *figures(groups[group])] for group in ("base", "novel", "all") if groups[group]]
+    rows = [[name + " (novel)" * (name in (scores.novel or ())), *cells_of([name])] for name in groups["all"]]
+    means = [[group, *cells_of(groups[group])] for group in ("base", "novel", "all") if groups[group]]
     compared = ["AP50 before", "change"] if scores.before else []
     show_table(["class", "boxes", *THRESHOLDS_OF, *compared], [*rows, [], *means])
-    for part, title in (("sizes", "By object size"), ("frequencies", "By class frequency")):
-        if part in summary:
-            print_out(f"{title}: " + ", ".join(f"{key} {as_text(figure)}" for key, figure in summary[part].items()))
+    for section, title in (("sizes", "By object size"), ("frequencies", "By class frequency")):
+        if section in summary:
+            print_out(f"{title}: " + ", ".join(f"{key} {as_text(value)}" for key, value in summary[section].items()))
     if len(scores.precision) < len(scores.box_counts):
         print_out(f"{as_text(None)} means not measured: the data has no such box, and the means leave it out.")
     if scores.novel is None:
@@ -48,7 +51,7 @@ def eval(
     data: Path,
     /,
     *,
-    metric: Literal["coco", "voc07", "lvis"] = "coco",
+    metric: Metric = "coco",
     novel: Annotated[list[str] | None, Several] = None,
     images: Path | None = None,
     json: Flag = False,
@@ -57,24 +60,15 @@ def eval(
 ) -> None:
     """Score a model or a detections file on labelled images.
 
-    Parameters
-    ----------
-    model_or_detections
-        A model folder, an ONNX file or a detections file.
-    data
-        An annotation file or a folder. Of a folder with parts, the test part is taken, or else the validation part.
-    metric
-        The rules of scoring.
-    novel
-        The classes to average as novel. By default, those that the model was trained on with few boxes.
-    images
-        The folder of the images, if they are elsewhere.
-    json
-        Print the scores as JSON.
-    report
-        Also write an HTML page with intervals, curves and the worst mistakes.
-    compare
-        An earlier model or detections file, for the scores before and after.
+    Args:
+        model_or_detections: A model folder, an ONNX file or a detections file.
+        data: An annotation file or a folder. Of a folder with splits, test is taken, or else validation.
+        metric: The rules of scoring.
+        novel: The classes to average as novel. By default, those that the model was trained on with few boxes.
+        images: The folder of the images, if they are elsewhere.
+        json: Print the scores as JSON.
+        report: Also write an HTML page with intervals, curves and the worst mistakes.
+        compare: An earlier model or detections file, for the scores before and after.
     """
     scores = rarebox.eval(
         model_or_detections, data, metric=metric, novel=novel, images=images, report=report, compare=compare
@@ -110,7 +104,7 @@ def _show_rows(rows: list["ResultRow"]) -> None:
 
 
 def benchmark(
-    protocol: Literal["voc", "coco", "lvis"],
+    protocol: Benchmark,
     root: Path,
     /,
     *,
@@ -119,46 +113,31 @@ def benchmark(
     shots: Annotated[tuple[int, ...], Several, Parameter(show_default=False)] = (),
     seeds: Annotated[tuple[int, ...], Several] = (0,),
     method: Annotated[tuple[str, ...], Several] = ("digeo",),
-    preset: Literal["fast", "accurate", "paper"] = "fast",
+    preset: Preset = "fast",
     backbone: str | None = None,
     image_size: int | None = None,
     effort: float = 1.0,
     config: Path | None = None,
-    lvis_version: Literal["v1", "v0.5"] | None = None,
+    lvis_version: LvisVersion | None = None,
     json: Flag = False,
 ) -> None:
     """Train and score on a standard few-shot benchmark.
 
-    Parameters
-    ----------
-    protocol
-        The benchmark.
-    root
-        The folder that holds VOC2007, VOC2012 and vocsplit; coco and cocosplit; or coco and lvis.
-    out
-        The folder for the runs. The same command again continues where it stopped.
-    split
-        VOC's splits of the classes. By default, the first.
-    shots
-        Boxes for each novel class. By default, every count of the protocol.
-    seeds
-        Each picks the standard shot files of that number, and seeds training.
-    method
-        The methods to compare.
-    preset
-        The detector. With paper, the protocol's published schedule applies.
-    backbone
-        A timm model in place of the preset's.
-    image_size
-        The long side of the images, in pixels.
-    effort
-        Multiplies the length of every training stage.
-    config
-        A TOML file of settings, which win over the published ones.
-    lvis_version
-        By default, the newest that is there.
-    json
-        Print the table as JSON.
+    Args:
+        protocol: The benchmark.
+        root: The folder that holds VOC2007, VOC2012 and vocsplit; coco and cocosplit; or coco and lvis.
+        out: The folder for the runs. The same command again continues where it stopped.
+        split: VOC's splits of the classes. By default, the first.
+        shots: Boxes for each novel class. By default, every count of the protocol.
+        seeds: Each picks the standard shot files of that number, and seeds training.
+        method: The methods to compare.
+        preset: The detector. With paper, the protocol's published schedule applies.
+        backbone: A timm model in place of the preset's.
+        image_size: The long side of the images, in pixels.
+        effort: Multiplies the length of every training stage.
+        config: A TOML file of settings, which win over the published ones.
+        lvis_version: By default, the newest that is there.
+        json: Print the table as JSON.
     """
     rows = rarebox.benchmark(
         protocol,

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-import rarebox
+from rarebox.commands.load import load
+from rarebox.commands.train import train
+from rarebox.config.choices import Benchmark, LvisVersion
 from rarebox.config.methods import stages_of
+from rarebox.config.out_dir import holds_run
 from rarebox.config.settings import read_config, settings_from
 from rarebox.data.dataset import Sample
 from rarebox.data.formats import coco as coco_format
@@ -18,7 +21,7 @@ from rarebox.evaluation.evaluator import detect_all, evaluate_model
 from rarebox.evaluation.protocols import coco, lvis, voc
 from rarebox.evaluation.protocols.common import BenchmarkSetting, Plan
 from rarebox.evaluation.protocols.table import COLUMNS, ResultRow, RunResult, summarise
-from rarebox.files.atomic import StrPath, atomic_file, require_unused
+from rarebox.files.atomic import StrPath, atomic_file
 from rarebox.files.parsing import read_json
 from rarebox.progress import log
 
@@ -39,13 +42,8 @@ def _write_json(path: Path, content: object) -> None:
 def _require_own(out: Path, marker: dict[str, dict[str, Any]]) -> None:
     """Refuse a folder unless it is unused or holds this benchmark. The recipe may change until a run has begun."""
     stored = read_json(out / MARKER_FILE) if (out / MARKER_FILE).is_file() else None
-    if not isinstance(stored, dict) or not all(isinstance(stored.get(part), dict) for part in marker):
-        require_unused(out)
-        return
-    for part in ("data", "recipe") if any(out.glob("runs/*/*/*")) else ("data",):
-        for key, value in marker[part].items():
-            if (earlier := stored[part].get(key)) != value:
-                raise RareboxError(f"{out}: holds a benchmark with {key} {earlier}, not {value}. Choose another path.")
+    for key in ("data", "recipe") if any(out.glob("runs/*/*/*")) else ("data",):
+        holds_run(out, stored.get(key) if isinstance(stored, dict) else None, marker[key], "a benchmark")
 
 
 def _write_source(path: Path, samples: Sequence[Sample]) -> None:
@@ -64,15 +62,15 @@ def _run(plan: Plan, task: BenchmarkSetting, method: str, out: Path, recipe: dic
                 _write_source(path, task.sources[path.name]())
         config = {**(task.settings if recipe["preset"] == "paper" else {}), **recipe["config"]}
         arguments: dict[str, Any] = recipe | {"config": config, "method": method, "seed": task.seed}
-        rarebox.train(*sources, out=folder / "model", **arguments)
-        found = detect_all(rarebox.load(folder / "model"), plan.test)
-        trial = evaluate_model(plan.test, found, path=None, card=None, novel=task.novel, metric=plan.metric)
-        _write_json(folder / "scores.json", trial.scores.to_dict())
+        train(*sources, out=folder / "model", **arguments)
+        found = detect_all(load(folder / "model"), plan.test)
+        result = evaluate_model(plan.test, found, path=None, card=None, novel=task.novel, metric=plan.metric)
+        _write_json(folder / "scores.json", result.scores.to_dict())
     return RunResult(task.split, task.shots, task.seed, method, read_json(folder / "scores.json"))
 
 
 def benchmark(
-    protocol: Literal["voc", "coco", "lvis"],
+    protocol: Benchmark,
     root: StrPath,
     *,
     out: StrPath,
@@ -85,7 +83,7 @@ def benchmark(
     image_size: int | None = None,
     effort: float = 1.0,
     config: StrPath | Mapping[str, Any] | None = None,
-    lvis_version: Literal["v1", "v0.5"] | None = None,
+    lvis_version: LvisVersion | None = None,
 ) -> list[ResultRow]:
     """Run every split, shot count, seed and method asked for, and return mean and spread over the seeds.
 
@@ -98,18 +96,12 @@ def benchmark(
         raise RareboxError("--seeds takes numbers from 0, and --shots numbers from 1.")
     if not methods:
         raise RareboxError("--method takes the names of methods, such as digeo or tfa.")
-    own_settings = read_config(config)
+    overrides = read_config(config)
     for name in methods:
-        stages_of(settings_from(own_settings | {"preset": preset, "method": name}, "benchmark"))
+        stages_of(settings_from(overrides | {"preset": preset, "method": name}, "benchmark"))
     root, out = existing_path(root), Path(out)
     version = (lvis_version or lvis.version_in(root)) if protocol == "lvis" else None
-    recipe = {
-        "preset": preset,
-        "backbone": backbone,
-        "image_size": image_size,
-        "effort": effort,
-        "config": own_settings,
-    }
+    recipe = {"preset": preset, "backbone": backbone, "image_size": image_size, "effort": effort, "config": overrides}
     data = {"protocol": protocol, "root": str(root), "version": version}
     marker = json.loads(json.dumps({"data": data, "recipe": recipe}, default=str))
     _require_own(out, marker)

@@ -19,7 +19,7 @@ def check(
     sheet: StrPath | None = None,
     open_images: bool = True,
 ) -> Summary:
-    """Count what training would see, and list each repair and problem, those of held-out parts too.
+    """Count what training would see, and list each repair and problem, those of held-out splits too.
 
     Bad images and wrong sizes, at which training would stop, are all listed as fatal problems. `sheet` is a new PNG or
     JPEG file for the novel classes' boxes. Without `open_images`, an image is needed only if its size is not declared.
@@ -31,13 +31,13 @@ def check(
     sources = discover_all(*data)
     dataset = read_dataset(sources, images=images, purpose="train", open_images=open_images)
     held_out = read_held_out(sources, images=images, open_images=open_images, known_classes=dataset.classes)
-    parts = {"train": dataset} | held_out
-    problems = [problem for part in parts.values() for problem in part.problems] + shared_images(parts)
+    splits = {"train": dataset} | held_out
+    problems = [problem for split in splits.values() for problem in split.problems] + shared_images(splits)
     summary = Summary(len(dataset.samples), summarise_classes(dataset), problems)
     for warning in rare_losses(dataset):
         log.warning(warning)
     if sheet is not None:
-        _write_sheet(dataset, [name for name, figures in summary.classes.items() if figures.novel], Path(sheet))
+        _write_sheet(dataset, [name for name, stats in summary.classes.items() if stats.novel], Path(sheet))
     return summary
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import rarebox
-from rarebox.commands.predict import DRAWN_FOLDER
+from rarebox.commands.eval import eval
+from rarebox.commands.predict import DRAWN_FOLDER, predict
+from rarebox.commands.train import train
 from rarebox.config.out_dir import earlier_result, write_manifest
 from rarebox.data.synthetic import write_task
 from rarebox.evaluation.metrics import Metrics
@@ -16,6 +17,8 @@ DEFAULT_FOLDER = "rarebox-demo"
 
 @dataclass(frozen=True)
 class Demo:
+    """The demo's test scores, its model folder and its drawn pictures."""
+
     scores: Metrics
     model: Path
     pictures: Path
@@ -29,6 +32,6 @@ def demo(*, out: StrPath = DEFAULT_FOLDER) -> Demo:
             write_task(draft / "data", ["disc", "square", "triangle"], "star", scenes=60, tests=24, side=SIDE)
             write_manifest(draft, description, {})
     base, shots, test = (folder / "data" / f"{name}.json" for name in ("base", "shots", "test"))
-    model = rarebox.train(base, shots, out=folder / "model", image_size=SIDE, effort=0.4)
-    rarebox.predict(model, test, out=folder / "found")
-    return Demo(rarebox.eval(model, test), folder / "model", folder / "found" / DRAWN_FOLDER)
+    model = train(base, shots, out=folder / "model", image_size=SIDE, effort=0.4)
+    predict(model, test, out=folder / "found")
+    return Demo(eval(model, test), folder / "model", folder / "found" / DRAWN_FOLDER)

@@ -4,17 +4,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import rarebox
+from rarebox.commands.load import load
+from rarebox.config.choices import Metric
 from rarebox.config.model_card import CARD_FILE
+from rarebox.data.class_names import resolve_names
 from rarebox.data.dataset import Dataset
 from rarebox.data.loading.discover import existing_path
 from rarebox.data.loading.load import load_dataset
 from rarebox.data.loading.problems import log_problems
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import RESULTS_FILE, read_results
-from rarebox.evaluation.evaluator import EvalResult, Predictor, detect_all, evaluate_model, spellings
+from rarebox.evaluation.evaluator import EvalResult, Predictor, detect_all, evaluate_model
 from rarebox.evaluation.metrics import Metrics, require_metric
-from rarebox.evaluation.per_class import Metric
 from rarebox.files.atomic import StrPath
 from rarebox.progress import log
 
@@ -33,7 +34,7 @@ class _Subject:
         path = existing_path(given)
         if (path / RESULTS_FILE).is_file() and not (path / CARD_FILE).exists():
             return cls(path / RESULTS_FILE, None)
-        return cls(path, rarebox.load(path) if path.is_dir() or path.suffix.lower() == ".onnx" else None)
+        return cls(path, load(path) if path.is_dir() or path.suffix.lower() == ".onnx" else None)
 
     def score(self, dataset: Dataset, novel: Collection[str] | None, metric: Metric) -> EvalResult:
         found = detect_all(self.model, dataset) if self.model else read_results(Path(self.path or ""), dataset)
@@ -44,7 +45,7 @@ class _Subject:
 def _novel_classes(given: Collection[str] | None, model: Predictor | None, dataset: Dataset) -> list[str] | None:
     if given is not None:
         known = {*dataset.classes, *dataset.category_ids, *(model.card.classes if model else ())}
-        names = list(spellings([given] if isinstance(given, str) else given, known).values())
+        names = list(resolve_names([given] if isinstance(given, str) else given, known).values())
         if unknown := [name for name in names if name not in known]:
             some = ", ".join(dataset.classes[:30]) + (" and more" if dataset.classes[30:] else "")
             raise RareboxError(f"--novel {unknown[0]}: there is no such class. The data has: {some}.")
@@ -94,15 +95,15 @@ def eval(
     if subject.model and (untrained := _untrained(subject.model, dataset)):
         log.warning(f"The model does not know these classes of the data, which score 0: {', '.join(untrained)}.")
 
-    trial = subject.score(dataset, novel, metric)
+    result = subject.score(dataset, novel, metric)
     before = earlier.score(dataset, novel, metric) if earlier else None
-    for scored, whose in ((trial, "the model's"), (before, "the earlier model's")):
+    for scored, whose in ((result, "the model's"), (before, "the earlier model's")):
         if scored and (shared := scored.scores.shared_images):
             log.warning(
                 f"{len(shared)} of the {len(dataset.samples)} images, such as {shared[0]}, "
                 f"were in {whose} training data, so its scores flatter it."
             )
     if report is not None:
-        page.write_report(Path(report), dataset, existing_path(data).name, trial, before)
+        page.write_report(Path(report), dataset, existing_path(data).name, result, before)
         log.info(f"The report is {report}")
-    return replace(trial.scores, before=before.scores if before else None)
+    return replace(result.scores, before=before.scores if before else None)

@@ -3,18 +3,19 @@
 from pathlib import Path
 
 from rarebox.commands.load import ONNX_SUFFIX, load
-from rarebox.config.model_card import ModelCard, read_card
+from rarebox.config.model_card import read_card
+from rarebox.config.out_dir import holds_run
 from rarebox.errors import RareboxError
 from rarebox.extras import require_extra
 from rarebox.files.atomic import StrPath, atomic_file
 from rarebox.progress import log
 
 
-def _is_export_of(card: ModelCard, file: Path) -> bool:
+def _exported_model(file: Path) -> dict[str, str] | None:
     try:
-        return file.is_file() and load(file).card == card
+        return {"model": load(file).card.digest} if file.is_file() else None
     except RareboxError:
-        return False
+        return None
 
 
 def export(model: StrPath, *, out: StrPath) -> Path:
@@ -24,12 +25,10 @@ def export(model: StrPath, *, out: StrPath) -> Path:
     """
     folder, file = Path(model), Path(out)
     card = read_card(folder)
-    if file.suffix.lower() != ONNX_SUFFIX:
-        raise RareboxError(f"--out {file}: the name must end in {ONNX_SUFFIX}.")
+    if file.suffix.lower() != ONNX_SUFFIX or file.is_dir():
+        raise RareboxError(f"--out {file}: must be a file, and the name must end in {ONNX_SUFFIX}.")
     require_extra("onnx", "Exporting", "onnx", "onnxscript", "onnxruntime")
-    if file.exists():
-        if not _is_export_of(card, file):
-            raise RareboxError(f"{file}: is not this model's export, and is left as it is. Choose another --out.")
+    if holds_run(file, _exported_model(file), {"model": card.digest}, "an export"):
         log.info(f"{file}: this export is finished already.")
         return file
 

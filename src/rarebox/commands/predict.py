@@ -10,6 +10,7 @@ import numpy as np
 
 from rarebox.commands.load import as_loaded
 from rarebox.config.out_dir import earlier_result, fingerprint_files, write_manifest
+from rarebox.data.class_names import resolve_names
 from rarebox.data.dataset import Sample
 from rarebox.data.formats.raw import Format
 from rarebox.data.formats.write import write_labels
@@ -17,7 +18,6 @@ from rarebox.data.loading.media_list import ImageList, ListedImage, list_all
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import RESULTS_FILE, complete_ids, write_results
-from rarebox.evaluation.evaluator import spellings
 from rarebox.extras import require_extra
 from rarebox.files.atomic import StrPath, atomic_folder, flattened
 from rarebox.inference.predictor import Model, require_options
@@ -27,7 +27,7 @@ from rarebox.progress import log
 DRAWN_FOLDER = "drawn"
 
 
-def as_sample(entry: ListedImage, found: Detections, size_wh: tuple[int, int]) -> Sample:
+def _as_sample(entry: ListedImage, found: Detections, size_wh: tuple[int, int]) -> Sample:
     plain, labelled = np.zeros(len(found), dtype=bool), frozenset(found.classes)
     return Sample(entry.path, entry.name, size_wh, found.boxes, found.labels, plain, plain, labelled, entry.id)
 
@@ -45,7 +45,7 @@ def _listed(sources: Sequence[StrPath], images: StrPath | None, format: Format |
 
 def _with_model_classes(listed: ImageList, classes: list[str]) -> ImageList:
     """Give each class an id, which is the source's own even where that spells the name in another way."""
-    own = {spelled: listed.category_ids[name] for name, spelled in spellings(listed.category_ids, classes).items()}
+    own = {spelled: listed.category_ids[name] for name, spelled in resolve_names(listed.category_ids, classes).items()}
     return replace(listed, category_ids=complete_ids(own, classes))
 
 
@@ -75,23 +75,23 @@ def predict(
     listed, loaded = _listed(paths, images, format), as_loaded(model)
     listed = _with_model_classes(listed, loaded.classes)
     options = {"model": loaded.card.digest, "min_score": min_score, "draw": draw, "format": format, "tile": tile}
-    description = options | {"images": _describe_inputs(paths, listed, Path(out).resolve())}
-    if (earlier := earlier_result(Path(out), description)) is not None:
+    run = options | {"images": _describe_inputs(paths, listed, Path(out).resolve())}
+    if (earlier := earlier_result(Path(out), run)) is not None:
         log.info(f"{out}: this run is finished already.")
         return PredictSummary(**earlier)
     with atomic_folder(Path(out)) as folder, write_results(folder / RESULTS_FILE) as results:
-        attempt = partial(loaded.stream_with_errors, min_score=min_score, tile=tile)
-        recorder = PredictionWriter(attempt, listed, results, folder / DRAWN_FOLDER if draw else None)
-        samples = starmap(as_sample, recorder.images())
+        stream = partial(loaded.stream_with_errors, min_score=min_score, tile=tile)
+        writer = PredictionWriter(stream, listed, results, folder / DRAWN_FOLDER if draw else None)
+        samples = starmap(_as_sample, writer.images())
         if format:
             write_labels(samples, loaded.classes, format, folder, category_ids=listed.category_ids)
         else:
             for _ in samples:
                 pass
         for video in listed.videos:
-            recorder.video(video)
-        summary = recorder.summary
+            writer.video(video)
+        summary = writer.summary
         if not summary.images and not summary.frames:
             raise RareboxError(f"Nothing could be read. {summary.failures[0]}")
-        write_manifest(folder, description, asdict(summary))
+        write_manifest(folder, run, asdict(summary))
     return summary

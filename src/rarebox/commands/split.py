@@ -1,16 +1,17 @@
 """`rarebox split`: a few-shot task from fully labelled data."""
 
-import filecmp
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from rarebox.data.class_names import class_key
+from rarebox.config.out_dir import holds_run
+from rarebox.data.class_names import resolve_names
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.few_shot import base_samples, hold_out, identity, shot_samples
 from rarebox.data.formats import coco
+from rarebox.data.images import file_digest
 from rarebox.data.loading.load import discover_all, read_dataset, read_held_out
 from rarebox.data.loading.problems import log_problems, raise_if_fatal
 from rarebox.errors import RareboxError
@@ -41,7 +42,7 @@ def split(
 ) -> SplitFiles:
     """Write base.json, shots-K-seedS.json and test.json, whose image paths are relative to `out`.
 
-    The test images are the data's held-out parts or, if it has none, `test_share` of each class's images. Only the
+    The test images are the data's held-out splits or, if it has none, `test_share` of each class's images. Only the
     shots depend on `shots` and `seed`, so a folder that holds the same task can take more shot files.
     """
     if shots < 1 or not 0 < test_share < 1:
@@ -75,33 +76,31 @@ def split(
 def _divide(
     data: StrPath | Sequence[StrPath], images: StrPath | None, test_share: float
 ) -> tuple[Dataset, list[Sample], list[Sample]]:
-    """Return the training part as read, the samples to train on, and the samples to test on."""
+    """Return the training split as read, the samples to train on, and the samples to test on."""
     sources = discover_all(data)
     dataset = read_dataset(sources, images=images, purpose="train", open_images=True)
     held_out = read_held_out(sources, images=images, open_images=True, known_classes=dataset.classes)
-    parts = {name: part for name, part in held_out.items() if part.classes}
-    for part in (dataset, *parts.values()):
-        raise_if_fatal(part.problems)
-        log_problems(part)
-    test = list({sample.path: sample for part in parts.values() for sample in part.samples}.values())
-    log.info(f"Testing on {' and '.join(parts) or f'{test_share:.0%} of the images'}.")
+    splits = {name: subset for name, subset in held_out.items() if subset.classes}
+    for subset in (dataset, *splits.values()):
+        raise_if_fatal(subset.problems)
+        log_problems(subset)
+    test = list({sample.path: sample for subset in splits.values() for sample in subset.samples}.values())
+    log.info(f"Testing on {' and '.join(splits) or f'{test_share:.0%} of the images'}.")
     test = test or hold_out(dataset.samples, test_share)
     unseen = set(map(identity, test))
     training = [sample for sample in dataset.samples if identity(sample) not in unseen]
-    if parts and len(training) < len(dataset.samples):
+    if splits and len(training) < len(dataset.samples):
         log.warning(f"{len(dataset.samples) - len(training):,} training images are test images too, and are left out.")
     return dataset, training, test
 
 
 def _spelled(wanted: Sequence[str], classes: Sequence[str]) -> list[str]:
-    by_key = {class_key(name): name for name in classes}
-    unknown = [name for name in wanted if class_key(name) not in by_key]
-    if unknown or not wanted:
+    names = [resolve_names([name], classes)[name] for name in wanted]
+    if (unknown := [name for name in names if name not in classes]) or not wanted:
         fault = f"{unknown[0]!r} has no box in the training data" if unknown else "No class is named"
-        raise RareboxError(
-            f"--novel: {fault}. The classes are {', '.join(classes[:40])}{', ...' * (len(classes) > 40)}."
-        )
-    return sorted({name if name in classes else by_key[class_key(name)] for name in wanted})
+        more = ", ..." if classes[40:] else ""
+        raise RareboxError(f"--novel: {fault}. The classes are {', '.join(classes[:40])}{more}.")
+    return sorted(set(names))
 
 
 def _write(path: Path, samples: Sequence[Sample], ids: Mapping[str, int], home: Path) -> None:
@@ -113,9 +112,9 @@ def _write(path: Path, samples: Sequence[Sample], ids: Mapping[str, int], home: 
 
 
 def _add_shots(draft: Path, task: SplitFiles) -> None:
-    for path in (task.base, task.test, task.shots):
-        if path.exists() and not filecmp.cmp(path, draft / path.name, shallow=False):
-            raise RareboxError(f"{path}: belongs to another task, and is left as it is. Choose another --out.")
+    present = [path for path in (task.base, task.test, task.shots) if path.exists()]
+    stored, wanted = ({p.name: file_digest(folder / p.name) for p in present} for folder in (task.base.parent, draft))
+    holds_run(task.base.parent, stored, wanted, "another task")
     if task.shots.exists():
         log.info(f"{task.shots.parent} already holds this task, which is finished.")
     else:

@@ -29,41 +29,41 @@ def fingerprint_run(settings: Mapping[str, Any], **datasets: Dataset | None) -> 
     return json.loads(json.dumps({**settings, **{name: part and _digest(part) for name, part in datasets.items()}}))
 
 
-def _require_same(folder: Path, stored: Mapping[str, Any], wanted: Mapping[str, Any], what: str) -> None:
-    if changed := sorted(key for key in {*stored, *wanted} if stored.get(key) != wanted.get(key)):
+def holds_run(out: Path, stored: object, run: Mapping[str, Any], what: str) -> bool:
+    """The rule for --out: return True to continue this run, False to start in an unused path, or else refuse.
+
+    `stored` is the fingerprint that the path records, or None if it records none. `what` names its content.
+    """
+    if not isinstance(stored, Mapping):
+        require_unused(out)
+        return False
+    if changed := sorted(key for key in {*stored, *run} if stored.get(key) != run.get(key)):
         raise RareboxError(
-            f"{folder}: holds {what} that differs in {', '.join(changed)}, and is left as it is. Choose another --out."
+            f"{out}: holds {what} that differs in {', '.join(changed)}, and is left as it is. Choose another --out."
         )
+    return True
 
 
-def is_finished(folder: Path, description: Mapping[str, Any]) -> bool:
-    """Say whether this run has ended in the folder. Refuse a folder that holds anything but this run."""
+def is_finished(folder: Path, run: Mapping[str, Any]) -> bool:
+    """Return whether a model folder holds this run, finished. Refuse a folder that holds anything but this run."""
     if (folder / CARD_FILE).is_file():
-        _require_same(folder, read_card(folder).run, description, "a model")
-        return True
-    if (marker := folder / UNFINISHED / "run.json").is_file():
-        try:
-            stored = json.loads(marker.read_bytes())
-        except ValueError as error:
-            raise RareboxError(f"{marker}: damaged: {error}. Delete {folder} to start again.") from error
-        _require_same(folder, stored, description, "an unfinished run")
-    elif not (folder.is_dir() and [path.name for path in folder.iterdir()] == [UNFINISHED]):
-        require_unused(folder)
+        return holds_run(folder, read_card(folder).run, run, "a model")
+    marker = folder / UNFINISHED / "run.json"
+    if marker.is_file() or list(folder.glob("*")) != [marker.parent]:
+        holds_run(folder, read_json(marker) if marker.is_file() else None, run, "an unfinished run")
     return False
 
 
-def earlier_result(folder: Path, description: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return what this very command recorded in a folder of results, or None if the folder is unused."""
-    if not (folder / MANIFEST_FILE).is_file():
-        require_unused(folder)
-        return None
-    receipt = read_json(folder / MANIFEST_FILE)
-    _require_same(folder, receipt.get("run", {}) if isinstance(receipt, dict) else {}, description, "a result")
-    return dict(receipt["result"])
+def earlier_result(folder: Path, run: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the result in the manifest that this same run left in a folder, or None if the folder is unused."""
+    manifest = read_json(folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).is_file() else None
+    stored = manifest.get("run") if isinstance(manifest, dict) else None
+    return manifest["result"] if holds_run(folder, stored, run, "a result") and manifest else None
 
 
-def write_manifest(folder: Path, description: Mapping[str, Any], result: Mapping[str, Any]) -> None:
-    (folder / MANIFEST_FILE).write_text(json.dumps({"run": description, "result": result}), encoding="utf-8")
+def write_manifest(folder: Path, run: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+    """Record in a folder of results the run's fingerprint and what it returned."""
+    (folder / MANIFEST_FILE).write_text(json.dumps({"run": run, "result": result}), encoding="utf-8")
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:

@@ -14,6 +14,8 @@ Window = tuple[int, int, int, int]  # xyxy in the image's pixels
 
 @dataclass(frozen=True)
 class ResizeSpec:
+    """The resize rule: scale to fit the limits, and round each side to a multiple, such as the patch size."""
+
     long_side: int
     short_side: int | None = None  # a second limit, where there is one
     multiple: int = 1
@@ -26,6 +28,7 @@ class ResizeSpec:
 
 
 def window_size(window: Window) -> tuple[int, int]:
+    """Return a window's width and height."""
     return window[2] - window[0], window[3] - window[1]
 
 

@@ -1,6 +1,7 @@
-"""A video's frames as a player shows them, one at a time."""
+"""Reading a video's frames as a player shows them, and writing frames as H.264."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +13,11 @@ from PIL import Image
 from rarebox.errors import RareboxError
 from rarebox.files.limits import MAX_PIXELS
 
-USUAL_RATE = Fraction(25)
+DEFAULT_RATE = Fraction(25)
 LOST_SECONDS = 0.25  # an end that comes this much earlier than the file says, beyond a frame, is a cut
+TICK = Fraction(1, 90_000)  # the written stream's time base
+MAX_RATE = Fraction(1000)
+BT601 = 6  # FFmpeg's number for the matrix by which PyAV converts RGB. Unlabelled, large frames are read by another.
 # Naming the containers keeps a playlist that is called x.mp4 from opening other files or addresses.
 _CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts"
 # By the signs of a display matrix's first two rows and columns.
@@ -29,19 +33,21 @@ _TURNS = {
 
 
 class Frame(NamedTuple):
+    """One decoded frame."""
+
     image: Image.Image  # upright RGB
     time: Fraction  # seconds since the first frame, always rising
-    pixel_shape: Fraction  # a pixel's width over its height
+    pixel_aspect: Fraction  # a pixel's width over its height
 
 
-def _upright(frame: av.VideoFrame, pixel_shape: Fraction) -> tuple[Image.Image, Fraction]:
+def _upright(frame: av.VideoFrame, pixel_aspect: Fraction) -> tuple[Image.Image, Fraction]:
     image: Image.Image = frame.to_image()
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return image, pixel_shape
+        return image, pixel_aspect
     a, b, c, d = np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist()
     if (turn := _TURNS.get((a, b, c, d))) is None:
-        return image, pixel_shape
-    return image.transpose(turn), pixel_shape if a else 1 / pixel_shape
+        return image, pixel_aspect
+    return image.transpose(turn), pixel_aspect if a else 1 / pixel_aspect
 
 
 class Video:
@@ -62,7 +68,7 @@ class Video:
             raise RareboxError(f"{path}: has no pictures that can be decoded. Replace or remove it.")
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         self._stream, self._damaged = stream, False
-        self.rate = stream.average_rate or stream.guessed_rate or USUAL_RATE
+        self.rate = stream.average_rate or stream.guessed_rate or DEFAULT_RATE
 
     def __enter__(self) -> "Video":
         return self
@@ -115,8 +121,45 @@ class Video:
                 start = None if stamp is None else stamp - time
             else:
                 time = stamp - start
-            image, pixel_shape = _upright(frame, self._stream.sample_aspect_ratio or Fraction(1))
-            yield Frame(image, time, pixel_shape)
+            image, pixel_aspect = _upright(frame, self._stream.sample_aspect_ratio or Fraction(1))
+            yield Frame(image, time, pixel_aspect)
             count += 1
         if self._damaged or not count:
             raise RareboxError(f"{self.path}: is damaged or cut short. {count:,} of its frames could be read.")
+
+
+@contextmanager
+def write_video(path: Path, rate: Fraction) -> Iterator[Callable[[Frame], None]]:
+    """Yield a function that adds a frame at its own time. With no frame there is no file."""
+    last = -1
+    try:
+        with av.open(f"file:{path}", "w", "mp4") as container:
+            stream = container.add_stream("libx264", min(rate, MAX_RATE).limit_denominator(1001))
+            assert isinstance(stream, av.VideoStream)
+            # Without reordered frames, the file's length is right at a variable frame rate too.
+            stream.options = {"preset": "veryfast", "crf": "21", "bf": "0"}
+            stream.pix_fmt, stream.codec_context.time_base, stream.codec_context.colorspace = (
+                "yuv420p",
+                TICK,
+                BT601,
+            )
+
+            def add(frame: Frame) -> None:
+                nonlocal last
+                width, height = frame.image.size
+                pixels = np.pad(np.asarray(frame.image), ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+                if last < 0:  # later frames of another size are scaled to this one
+                    stream.height, stream.width, _ = pixels.shape
+                    stream.codec_context.sample_aspect_ratio = frame.pixel_aspect
+                picture, last = (
+                    av.VideoFrame.from_ndarray(pixels, "rgb24"),
+                    max(last + 1, round(frame.time / TICK)),
+                )
+                picture.pts, picture.time_base = last, TICK
+                container.mux(stream.encode(picture))
+
+            yield add
+            if last >= 0:
+                container.mux(stream.encode(None))
+    except av.FFmpegError as error:
+        raise OSError(error.errno, f"the drawn video {path.name}: {error.strerror}") from error

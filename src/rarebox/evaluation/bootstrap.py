@@ -1,13 +1,14 @@
-"""How much AP owes to the choice of test images. S: draws. D: detections."""
+"""Bootstrap confidence intervals of AP over the test images. S: draws."""
 
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_outcomes, recall_levels
+from rarebox.config.choices import Metric
+from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_flags, recall_levels
 from rarebox.evaluation.metrics import IOU_THRESHOLDS, THRESHOLDS_OF
-from rarebox.evaluation.per_class import ClassEvalInputs, Metric
+from rarebox.evaluation.per_class import ClassEvalInputs
 
 DRAWS = 400
 PERCENTILES = (2.5, 97.5)
@@ -16,26 +17,26 @@ PERCENTILES = (2.5, 97.5)
 def weighted_ap(
     boxes: ClassEvalInputs, metric: Metric, weights: NDArray[np.float64], unseen: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    """Return (thresholds, S) AP in percent, given (S, images) weights and (2, S) those of an unseen hit and miss."""
-    outcomes, images = ranked_outcomes(boxes, IOU_THRESHOLDS, metric)
-    counts = weights[:, boxes.truth_images[~boxes.ignored]].sum(axis=1) + unseen.sum(axis=0)
+    """Return (thresholds, S) AP in percent, given (S, images) weights and (2, S) pseudo-counts of a TP and a miss."""
+    flags, images = ranked_flags(boxes, IOU_THRESHOLDS, metric)
+    counts = weights[:, boxes.gt_images[~boxes.gt_ignore]].sum(axis=1) + unseen.sum(axis=0)
     seen, first_column = weights[:, images].cumsum(axis=1), ((0, 0), (1, 0))
-    figures = []
-    for row in outcomes:
-        # Precision peaks only at hits, so the many false alarms are needed only as totals.
+    ap = []
+    for row in flags:
+        # Precision peaks only at true positives, so the many false ones are needed only as totals.
         matched = np.flatnonzero(row != FP)
         own = weights[:, images[matched]]
-        hits = np.pad((own * (row[matched] == TP)).cumsum(axis=1), first_column) + unseen[0, :, None]
-        false_alarms = np.pad(seen[:, matched] - own.cumsum(axis=1), first_column)
-        figures.append(precision_at_recalls(hits, false_alarms, counts, recall_levels(metric)).mean(axis=1))
-    return 100 * np.array(figures)
+        tp = np.pad((own * (row[matched] == TP)).cumsum(axis=1), first_column) + unseen[0, :, None]
+        fp = np.pad(seen[:, matched] - own.cumsum(axis=1), first_column)
+        ap.append(precision_at_recalls(tp, fp, counts, recall_levels(metric)).mean(axis=1))
+    return 100 * np.array(ap)
 
 
 class Intervals:
     """95% intervals from a Bayesian bootstrap over images, since boxes of one image fail together.
 
     A plain bootstrap would be certain of a class whose three boxes were all found. So each class also gets half a
-    hit and half a miss, which makes this the Jeffreys interval where AP is simply the share found.
+    hit and half a miss, which makes this the Jeffreys interval where AP is simply the recall.
     """
 
     def __init__(self, by_class: dict[str, ClassEvalInputs], images: int, metric: Metric) -> None:

@@ -23,7 +23,7 @@ RESULTS_FILE = "detections.json"
 
 
 def spare_ids(own: Iterable[int | str | None]) -> Iterator[int]:
-    """Count from 1, or from beyond all of a source's own ids."""
+    """Count upwards from the highest of a source's numeric ids, or from 1."""
     return count(1 + max((int(one) for one in map(str, own) if one.isdecimal()), default=0))
 
 
@@ -81,7 +81,7 @@ def write_results(path: Path) -> Iterator[ResultsWriter]:
         file.write("\n]\n")
 
 
-class _ImageFinder:
+class _SampleLookup:
     """Finds a record's sample by its file name where it has one, and by its id otherwise."""
 
     def __init__(self, samples: list[Sample]) -> None:
@@ -137,7 +137,7 @@ def read_results(path: Path, dataset: Dataset) -> list[Detections]:
     records = read_json(path)
     if not isinstance(records, list):
         raise RareboxError(f"{path}: not a detections file, which is a JSON list of boxes with scores.")
-    find_image = _ImageFinder(dataset.samples)
+    find_image = _SampleLookup(dataset.samples)
     names = {str(number): name for name, number in dataset.category_ids.items()}
     rows: list[list[list[float]]] = [[] for _ in dataset.samples]
     labels: list[list[str]] = [[] for _ in dataset.samples]
@@ -155,12 +155,12 @@ def read_results(path: Path, dataset: Dataset) -> list[Detections]:
         else:
             rows[image].append(values)
             labels[image].append(label)
-    for strays, what in ((no_image, "an image"), (no_class, "a category id")):
-        message = f"{path}: {len(strays)} of {len(records)} detections name {what} that is not in the data"
-        if strays and not any(labels):
-            raise RareboxError(f"{message}, such as {strays[0]!r}. Were they made on this data?")
-        if strays:
-            log.warning(f"{message}, such as {strays[0]!r}. They are left out.")
+    for unknown, what in ((no_image, "an image"), (no_class, "a category id")):
+        message = f"{path}: {len(unknown)} of {len(records)} detections name {what} that is not in the data"
+        if unknown and not any(labels):
+            raise RareboxError(f"{message}, such as {unknown[0]!r}. Were they made on this data?")
+        if unknown:
+            log.warning(f"{message}, such as {unknown[0]!r}. They are left out.")
     classes = tuple(sorted({label for of_image in labels for label in of_image}))
     tables = (np.array(of_image).reshape(-1, 5) for of_image in rows)
     return [

@@ -1,16 +1,16 @@
-"""A model or a detections file, scored on one dataset."""
+"""Evaluation of a model or a detections file on one dataset."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+from rarebox.config.choices import Metric
 from rarebox.config.model_card import DIGEST_LENGTH, ModelCard
-from rarebox.data.class_names import class_key
+from rarebox.data.class_names import resolve_names
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.metrics import Metrics, evaluate
-from rarebox.evaluation.per_class import Metric
 from rarebox.progress import track
 
 
@@ -26,17 +26,12 @@ class Predictor(Protocol):
 
 @dataclass(frozen=True)
 class EvalResult:
+    """Metrics, with the detections and the model that gave them."""
+
     path: Path | None  # of the model or file, where it came from one
     card: ModelCard | None  # None for a detections file
     detections: list[Detections]  # one for each sample
     scores: Metrics
-
-
-def spellings(names: Collection[str], classes: Collection[str]) -> dict[str, str]:
-    """Return each name as the classes spell it, or as it is where it is none of them."""
-    taken = set(names)
-    free = {class_key(name): name for name in classes if name not in taken}
-    return {name: name if name in classes else free.get(class_key(name), name) for name in names}
 
 
 def detect_all(model: Predictor, dataset: Dataset) -> list[Detections]:
@@ -55,7 +50,7 @@ def evaluate_model(
     metric: Metric,
 ) -> EvalResult:
     """Score one source's detections under the dataset's spellings, and note the images that the model has seen."""
-    spelled = spellings(detections[0].classes if detections else (), dataset.classes)
+    spelled = resolve_names(detections[0].classes if detections else (), dataset.classes)
     if any(old != new for old, new in spelled.items()):
         classes = tuple(dict.fromkeys(spelled.values()))
         detections = [replace(d, labels=tuple(spelled[n] for n in d.labels), classes=classes) for d in detections]

@@ -1,4 +1,4 @@
-"""The COCO, VOC07 and LVIS metrics. T: IoU thresholds. R: recall levels."""
+"""Average precision by the COCO, VOC07 and LVIS rules, in percent. T: IoU thresholds. R: recall levels."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,11 +8,12 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from numpy.typing import NDArray
 
+from rarebox.config.choices import Metric
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
-from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_outcomes, recall_levels
-from rarebox.evaluation.per_class import LVIS_MOST_IN_AN_IMAGE, ClassEvalInputs, Metric, box_areas, pair_by_class
+from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_flags, recall_levels
+from rarebox.evaluation.per_class import LVIS_MAX_DETECTIONS, ClassEvalInputs, box_areas, pair_by_class
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 THRESHOLDS_OF = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}
@@ -21,17 +22,19 @@ SIZES = ("APs", "APm", "APl")
 APValues = dict[str, float | None]
 
 
-def mean_percent(shares: Sequence[float]) -> float | None:
-    return round(100 * float(np.mean(shares)), 6) if shares else None
+def mean_percent(fractions: Sequence[float]) -> float | None:
+    """Return the mean in percent, or None if there are no values."""
+    return round(100 * float(np.mean(fractions)), 6) if fractions else None
 
 
-def as_text(figure: float | None) -> str:
-    return "–" if figure is None else f"{figure:.1f}"
+def as_text(value: float | None) -> str:
+    """Format a metric with one decimal, or as a dash if it was not measured."""
+    return "–" if value is None else f"{value:.1f}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Metrics:
-    """An evaluation. `scores["novel"]["AP50"]` reads it as `to_dict` lays it out."""
+    """The result of `eval`. `metrics["novel"]["AP50"]` reads it as `to_dict` lays it out."""
 
     metric: Metric
     box_counts: dict[str, int]  # of every class, 0 where it was not measured
@@ -79,12 +82,12 @@ class Metrics:
         return self.to_dict()[key]
 
     def __repr__(self) -> str:
-        parts = (
-            f"{group} " + " ".join(f"{key}={as_text(figure)}" for key, figure in self.mean(classes).items())
+        texts = (
+            f"{group} " + " ".join(f"{key}={as_text(value)}" for key, value in self.mean(classes).items())
             for group, classes in self.groups.items()
             if classes
         )
-        return f"Scores({self.metric}: {'; '.join(parts)})"
+        return f"Metrics({self.metric}: {'; '.join(texts)})"
 
 
 def _as_coco(
@@ -106,17 +109,17 @@ def _coco_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
     """Return (T, R, 4) precision for all, small, medium and large objects, and -1 for a size that has none.
 
     One class at a time, since the evaluator makes a table of all images by all classes: gigabytes on LVIS.
-    The pairing has already dropped what a metric does not count, so COCO and LVIS differ only in `excused`.
+    The pairing has already dropped what a metric does not count, so COCO and LVIS differ only in `dt_ignore`.
     """
-    excused = set(boxes.found_images[boxes.excused].tolist())
+    dt_ignore = set(boxes.dt_images[boxes.dt_ignore].tolist())
     images = [
-        {"id": image + 1, "neg_category_ids": [1], "not_exhaustive_category_ids": [1] if image in excused else []}
-        for image in np.union1d(boxes.truth_images, boxes.found_images).tolist()
+        {"id": image + 1, "neg_category_ids": [1], "not_exhaustive_category_ids": [1] if image in dt_ignore else []}
+        for image in np.union1d(boxes.gt_images, boxes.dt_images).tolist()
     ]
-    truth = _as_coco(images, boxes.truth_images, boxes.truth, area=boxes.areas, iscrowd=boxes.ignored.astype(int))
-    found = _as_coco(images, boxes.found_images, boxes.found, area=box_areas(boxes.found), score=boxes.scores)
-    evaluation = COCOeval_faster(truth, found, "bbox", lvis_style=True, print_function=lambda *_: None)
-    evaluation.params.maxDets = [LVIS_MOST_IN_AN_IMAGE]
+    gt = _as_coco(images, boxes.gt_images, boxes.gt, area=boxes.areas, iscrowd=boxes.gt_ignore.astype(int))
+    dt = _as_coco(images, boxes.dt_images, boxes.dt, area=box_areas(boxes.dt), score=boxes.scores)
+    evaluation = COCOeval_faster(gt, dt, "bbox", lvis_style=True, print_function=lambda *_: None)
+    evaluation.params.maxDets = [LVIS_MAX_DETECTIONS]
     evaluation.evaluate()
     evaluation.accumulate()
     return np.array(evaluation.eval["precision"][:, :, 0, :, 0])
@@ -124,9 +127,9 @@ def _coco_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
 
 def _voc07_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
     """Return (T, R, 1) precision: the VOC metric knows no sizes."""
-    outcomes, _ = ranked_outcomes(boxes, IOU_THRESHOLDS, "voc07")
-    hits, false_alarms = (outcomes == TP).cumsum(axis=1), (outcomes == FP).cumsum(axis=1)
-    return precision_at_recalls(hits, false_alarms, boxes.count, recall_levels("voc07"))[..., None]
+    flags, _ = ranked_flags(boxes, IOU_THRESHOLDS, "voc07")
+    tp, fp = (flags == TP).cumsum(axis=1), (flags == FP).cumsum(axis=1)
+    return precision_at_recalls(tp, fp, boxes.count, recall_levels("voc07"))[..., None]
 
 
 def require_metric(dataset: Dataset, metric: Metric) -> None:
@@ -149,7 +152,7 @@ def evaluate(
         size: mean_percent([p[..., column].mean() for p in precision.values() if p[0, 0, column] >= 0])
         for column, size in enumerate(() if metric == "voc07" else SIZES, 1)
     }
-    known = [name for classes in dict.fromkeys(found.classes for found in detections) for name in classes]
+    known = [name for classes in dict.fromkeys(dt.classes for dt in detections) for name in classes]
     return Metrics(
         metric=metric,
         box_counts={name: by_class[name].count if name in by_class else 0 for name in (*dataset.classes, *known)},

@@ -1,53 +1,53 @@
-"""The truth and the detections of each class that a metric counts. G: true boxes. D: detections."""
+"""Ground truth (gt) and detections (dt), regrouped by class. G: ground-truth boxes. D: detections."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rarebox.config.choices import Metric
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.detections import Detections
 
-Metric = Literal["coco", "voc07", "lvis"]
-
-COCO_MOST_OF_A_CLASS = 100
-LVIS_MOST_IN_AN_IMAGE = 300
+COCO_MAX_DETECTIONS = 100  # of one class in an image
+LVIS_MAX_DETECTIONS = 300  # in an image
 
 
 @dataclass(frozen=True)
 class ClassEvalInputs:
     """One class over all images. Images are numbered in the order that breaks ties between equal scores."""
 
-    truth_images: NDArray[np.int64]  # (G,) rising
-    truth: NDArray[np.float64]  # (G, 4)
+    gt_images: NDArray[np.int64]  # (G,) ascending
+    gt: NDArray[np.float64]  # (G, 4)
     areas: NDArray[np.float64]  # (G,)
-    ignored: NDArray[np.bool_]  # (G,) neither a hit nor a miss
-    found_images: NDArray[np.int64]  # (D,) rising
-    found: NDArray[np.float64]  # (D, 4) best first within an image
+    gt_ignore: NDArray[np.bool_]  # (G,) neither matched nor missed
+    dt_images: NDArray[np.int64]  # (D,) ascending
+    dt: NDArray[np.float64]  # (D, 4) best first within an image
     scores: NDArray[np.float64]  # (D,)
-    excused: NDArray[np.bool_]  # (D,) no false alarm if it matches nothing
+    dt_ignore: NDArray[np.bool_]  # (D,) not a false positive if it matches nothing
 
     @property
     def count(self) -> int:
-        """The number of boxes there are to find."""
-        return int((~self.ignored).sum())
+        """The number of ground-truth boxes that are not ignored."""
+        return int((~self.gt_ignore).sum())
 
 
-def ignored_truth(sample: Sample, metric: Metric) -> NDArray[np.bool_]:
-    """Return the true boxes that the metric leaves out. COCO and LVIS know nothing of `difficult`."""
+def gt_ignore_mask(sample: Sample, metric: Metric) -> NDArray[np.bool_]:
+    """Return a (G,) mask of the boxes that the metric ignores: crowds, and under VOC07 also difficult ones."""
     return sample.ignored if metric == "voc07" else sample.crowd
 
 
-def counted(sample: Sample, detections: Detections, metric: Metric) -> Detections:
-    """Return, best first, the detections that the metric judges in this image."""
-    best = detections.best(LVIS_MOST_IN_AN_IMAGE if metric == "lvis" else None)
+def evaluated_detections(sample: Sample, detections: Detections, metric: Metric) -> Detections:
+    """Return, best first, the detections that the metric scores: those of classes that this image labels."""
+    best = detections.best(LVIS_MAX_DETECTIONS if metric == "lvis" else None)
     known = sample.labelled.union(sample.labels)
     return best[[row for row, label in enumerate(best.labels) if label in known]]
 
 
 def box_areas(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the (N,) areas of (N, 4) xyxy boxes."""
     return (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
 
 
@@ -65,32 +65,32 @@ def pair_by_class(dataset: Dataset, detections: Sequence[Detections], metric: Me
     if all(isinstance(sample.id, int) for sample in dataset.samples):
         pairs.sort(key=lambda pair: pair[0].id or 0)  # the order in which pycocotools breaks ties
     samples = [sample for sample, _ in pairs]
-    judged = [counted(sample, found, metric) for sample, found in pairs]
+    kept = [evaluated_detections(sample, dt, metric) for sample, dt in pairs]
 
-    truth_columns: tuple[NDArray[Any], ...] = (
+    gt_columns: tuple[NDArray[Any], ...] = (
         np.repeat(np.arange(len(samples)), [len(s.labels) for s in samples]),
         np.concatenate([s.boxes for s in samples]),
         np.concatenate([box_areas(s.boxes) if s.areas is None else s.areas for s in samples]),
-        np.concatenate([ignored_truth(s, metric) for s in samples]),
+        np.concatenate([gt_ignore_mask(s, metric) for s in samples]),
     )
-    excused = [
+    dt_ignore = [
         metric == "lvis" and label in sample.not_exhaustive
-        for sample, found in zip(samples, judged, strict=True)
-        for label in found.labels
+        for sample, dt in zip(samples, kept, strict=True)
+        for label in dt.labels
     ]
-    found_columns: tuple[NDArray[Any], ...] = (
-        np.repeat(np.arange(len(samples)), [len(found) for found in judged]),
-        np.concatenate([found.boxes for found in judged]),
-        np.concatenate([found.scores for found in judged]),
-        np.array(excused, dtype=bool),
+    dt_columns: tuple[NDArray[Any], ...] = (
+        np.repeat(np.arange(len(samples)), [len(dt) for dt in kept]),
+        np.concatenate([dt.boxes for dt in kept]),
+        np.concatenate([dt.scores for dt in kept]),
+        np.array(dt_ignore, dtype=bool),
     )
-    truth_rows = _rows_by_class([s.labels for s in samples], dataset.classes)
-    found_rows = _rows_by_class([found.labels for found in judged], dataset.classes)
+    gt_rows = _rows_by_class([s.labels for s in samples], dataset.classes)
+    dt_rows = _rows_by_class([dt.labels for dt in kept], dataset.classes)
 
     by_class = {}
-    for name, true, found in zip(dataset.classes, truth_rows, found_rows, strict=True):
+    for name, gt, dt in zip(dataset.classes, gt_rows, dt_rows, strict=True):
         if metric == "coco":
-            images = found_columns[0][found]
-            found = found[np.arange(len(images)) - np.searchsorted(images, images) < COCO_MOST_OF_A_CLASS]
-        by_class[name] = ClassEvalInputs(*(c[true] for c in truth_columns), *(c[found] for c in found_columns))
+            images = dt_columns[0][dt]
+            dt = dt[np.arange(len(images)) - np.searchsorted(images, images) < COCO_MAX_DETECTIONS]
+        by_class[name] = ClassEvalInputs(*(c[gt] for c in gt_columns), *(c[dt] for c in dt_columns))
     return by_class

@@ -1,4 +1,4 @@
-"""Writing that leaves either the whole result or nothing."""
+"""Atomic writes: write under a temporary name, then rename."""
 
 import os
 import secrets

@@ -15,6 +15,8 @@ ENTRY_SUFFIX = ".rarebox-features"
 
 @dataclass(frozen=True)
 class CacheUsage:
+    """Where the cache is and how full."""
+
     folder: Path
     entries: int
     bytes: int
@@ -22,10 +24,12 @@ class CacheUsage:
 
 
 def cache_folder() -> Path:
+    """Return RAREBOX_CACHE, or else the platform's cache folder for Rarebox."""
     return Path(os.environ.get("RAREBOX_CACHE") or user_cache_path("rarebox"))
 
 
 def limit_bytes() -> int:
+    """Return the size limit, which RAREBOX_CACHE_GB sets."""
     text = os.environ.get("RAREBOX_CACHE_GB") or DEFAULT_LIMIT_GB
     try:
         return max(0, int(float(text) * 1e9))
@@ -44,6 +48,7 @@ def _entries() -> list[tuple[float, int, Path]]:
 
 
 def usage() -> CacheUsage:
+    """Count the cache's entries and bytes."""
     entries = _entries()
     return CacheUsage(cache_folder(), len(entries), sum(size for _, size, _ in entries), limit_bytes())
 

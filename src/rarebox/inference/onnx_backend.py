@@ -18,6 +18,7 @@ ONLY_FATAL = 4
 
 
 def session_options() -> onnxruntime.SessionOptions:
+    """Return onnxruntime options that log nothing and obey OMP_NUM_THREADS."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = ONLY_FATAL  # errors come as exceptions too
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as torch does
@@ -26,6 +27,7 @@ def session_options() -> onnxruntime.SessionOptions:
 
 
 def open_session(path: Path, options: onnxruntime.SessionOptions) -> tuple[ModelCard, onnxruntime.InferenceSession]:
+    """Open an exported file on the CPU, and return its model card with the session."""
     try:
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         content = json.loads(session.get_modelmeta().custom_metadata_map.get(CARD_KEY, "null"))
@@ -38,6 +40,8 @@ def open_session(path: Path, options: onnxruntime.SessionOptions) -> tuple[Model
 
 
 def session_model(card: ModelCard, session: onnxruntime.InferenceSession) -> Model:
+    """Wrap an onnxruntime session as a `Model`."""
+
     def network(pixels: NDArray[np.uint8]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         by_image = [session.run(["all_boxes", "all_scores", "all_classes"], {"image": image}) for image in pixels]
         boxes, scores, classes = map(np.stack, zip(*by_image, strict=True))
@@ -47,4 +51,5 @@ def session_model(card: ModelCard, session: onnxruntime.InferenceSession) -> Mod
 
 
 def load_onnx(path: Path) -> Model:
+    """Open an exported file as a `Model`."""
     return session_model(*open_session(path, session_options()))

@@ -30,29 +30,28 @@ Network = Callable[[NDArray[np.uint8]], tuple[np.ndarray, np.ndarray, np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
-class _Opened:
+class _Decoded:
     shown: Path | Image.Image  # what `Detections.draw` will use
     image: Image.Image
     windows: list[Window]
 
 
 def require_options(min_score: float | None, tile: int | None) -> None:
+    """Refuse a threshold or a tile size that is out of range."""
     if min_score is not None and not 0 <= min_score <= 1:
         raise RareboxError(f"--min-score is {min_score}, but scores lie between 0 and 1.")
     if tile and tile < SMALLEST_TILE:
-        raise RareboxError(
-            f"--tile is {tile}, but a tile has at least {SMALLEST_TILE} pixels a side. 0 means no tiles."
-        )
+        raise RareboxError(f"--tile is {tile}, but a tile's side is at least {SMALLEST_TILE} pixels, or 0 for none.")
 
 
-def _snapshot(picture: ImageLike) -> Path | Image.Image | RareboxError:
-    """Copy a picture in memory before the next is asked for: a camera or an animation may hand out one buffer."""
-    if isinstance(picture, str | PathLike):
-        return Path(picture)
-    if not isinstance(picture, Image.Image | np.ndarray):
-        return RareboxError(f"{type(picture).__name__} is no kind of image. Give paths, Pillow images or RGB arrays.")
+def _snapshot(image: ImageLike) -> Path | Image.Image | RareboxError:
+    """Copy an image in memory before the next is asked for: a camera or an animation may hand out one buffer."""
+    if isinstance(image, str | PathLike):
+        return Path(image)
+    if not isinstance(image, Image.Image | np.ndarray):
+        return RareboxError(f"{type(image).__name__} is no kind of image. Give paths, Pillow images or RGB arrays.")
     try:
-        return open_image(picture)
+        return open_image(image)
     except RareboxError as error:
         return error
 
@@ -71,6 +70,7 @@ class Model:
 
     @property
     def classes(self) -> list[str]:
+        """The class names, in the model's order."""
         return self.card.classes
 
     def __repr__(self) -> str:
@@ -91,10 +91,10 @@ class Model:
         self, images: ImageLike | Iterable[ImageLike], *, min_score: float | None = None, tile: int | None = None
     ) -> Iterator[Detections]:
         """As `detect`, one image at a time and in constant memory."""
-        for outcome in self.stream_with_errors(_each(images), min_score=min_score, tile=tile):
-            if isinstance(outcome, RareboxError):
-                raise outcome
-            yield outcome[0]
+        for result in self.stream_with_errors(_each(images), min_score=min_score, tile=tile):
+            if isinstance(result, RareboxError):
+                raise result
+            yield result[0]
 
     def stream_with_errors(
         self, images: Iterable[ImageLike], *, min_score: float | None = None, tile: int | None = None
@@ -104,15 +104,15 @@ class Model:
         tile = self.card.settings["tile"] if tile is None else tile
         thresholds = self.card.thresholds if min_score is None else min_score
 
-        def prepare(held: Path | Image.Image | RareboxError) -> tuple[_Opened, NDArray[np.uint8]] | RareboxError:
-            if isinstance(held, RareboxError):
-                return held
+        def prepare(source: Path | Image.Image | RareboxError) -> tuple[_Decoded, NDArray[np.uint8]] | RareboxError:
+            if isinstance(source, RareboxError):
+                return source
             try:
-                image = open_image(held) if isinstance(held, Path) else held
+                image = open_image(source) if isinstance(source, Path) else source
             except RareboxError as error:
                 return error
-            opened = _Opened(held, image, tile_grid(image.size, tile or None))
-            return opened, self._pixels(opened, opened.windows[0])
+            decoded = _Decoded(source, image, tile_grid(image.size, tile or None))
+            return decoded, self._pixels(decoded, decoded.windows[0])
 
         for batch in batched(prefetched(prepare, map(_snapshot, images)), self.batch_size):
             wholes = self._run(item[1] for item in batch if not isinstance(item, RareboxError))
@@ -123,18 +123,18 @@ class Model:
                     found = self._complete(item[0], next(wholes))
                     yield found.filter(min_score=thresholds), item[0].image
 
-    def _pixels(self, opened: _Opened, window: Window) -> NDArray[np.uint8]:
-        return resized(opened.image, window, self.card.working_size.of(window_size(window)))
+    def _pixels(self, decoded: _Decoded, window: Window) -> NDArray[np.uint8]:
+        return resized(decoded.image, window, self.card.working_size.of(window_size(window)))
 
     def _run(self, views: Iterable[NDArray[np.uint8]]) -> Iterator[NDArray[np.float64]]:
-        """Yield each view's rows of box, score and class number, with the box in shares of the view."""
+        """Yield each view's rows of box, score and class number, with the box in fractions of the view."""
         for (height, width, _), alike in groupby(views, key=np.shape):
             for batch in batched(alike, self.batch_size):
                 for boxes, scores, classes in zip(*self.network(np.stack(batch)), strict=True):
                     yield np.column_stack([boxes / np.array([width, height] * 2), scores, classes])[scores > 0]
 
-    def _complete(self, opened: _Opened, whole: NDArray[np.float64]) -> Detections:
-        by_window = [whole, *self._run(self._pixels(opened, window) for window in opened.windows[1:])]
-        rows = merge_windows(by_window, opened.windows, self.card.working_size.long_side)
+    def _complete(self, decoded: _Decoded, whole: NDArray[np.float64]) -> Detections:
+        by_window = [whole, *self._run(self._pixels(decoded, window) for window in decoded.windows[1:])]
+        rows = merge_windows(by_window, decoded.windows, self.card.working_size.long_side)
         labels = tuple(self.classes[int(number)] for number in rows[:, 5])
-        return Detections(rows[:, :4], rows[:, 4], labels, tuple(self.classes), opened.shown)
+        return Detections(rows[:, :4], rows[:, 4], labels, tuple(self.classes), decoded.shown)

@@ -13,12 +13,14 @@ from rarebox.drawing import legible
 SIDE, GAP, LINE = 176, 8, 16  # of a cell's picture, between cells, and of a caption's line
 CAPTION_LINES = 2
 MAX_CELLS = 1200  # which is a sheet of about 50 million pixels
-SURROUNDINGS = 1.4
+CONTEXT = 1.4
 OUTLINE = (255, 0, 128)
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
+    """One box to show on a contact sheet."""
+
     path: Path
     box: Sequence[float]  # xyxy on the upright image
     caption: str  # of one or two lines
@@ -45,7 +47,7 @@ def contact_sheet(cells: Sequence[Cell]) -> Image.Image:
 
 def _picture(image: Image.Image, box: Sequence[float]) -> Image.Image:
     x0, y0, x1, y1 = map(float, box)
-    side = math.ceil(max(SURROUNDINGS * max(x1 - x0, y1 - y0), 32))
+    side = math.ceil(max(CONTEXT * max(x1 - x0, y1 - y0), 32))
     left, top = round((x0 + x1 - side) / 2), round((y0 + y1 - side) / 2)
     scale, picture = SIDE / side, Image.new("RGB", (SIDE, SIDE), "lightgrey")
     seen = max(left, 0), max(top, 0), min(left + side, image.width), min(top + side, image.height)

@@ -20,8 +20,8 @@ from rarebox.files.atomic import StrPath
 
 BLUE, ORANGE = "#2563a8", "#c8590a"
 WIDTH_INCHES = 5.2
-LONGEST_NAME = 22
-MOST_CLASSES_WITH_FIGURES = 8
+MAX_NAME_LENGTH = 22
+MAX_CLASSES_WITH_VALUES = 8
 
 Curves = dict[str, dict[int, float]]  # by name, then by step
 
@@ -40,12 +40,15 @@ class Geometry:
 
 @dataclass(frozen=True)
 class StageLog:
+    """The logged curves of one training stage."""
+
     name: str
     losses: Curves
     validation: Curves  # AP50 by group of classes
 
 
 def read_geometry(model: StrPath) -> Geometry:
+    """Read the `geometry.json` of a model folder."""
     path = Path(model, GEOMETRY_FILE)
     try:
         stored = json.loads(path.read_bytes())
@@ -89,7 +92,7 @@ def _axes(title: str, height: float) -> tuple[Figure, Axes]:
 
 
 def _name_ticks(axis: Axis, names: list[str]) -> None:
-    shown = [legible(name if len(name) <= LONGEST_NAME else name[: LONGEST_NAME - 1] + "…") for name in names]
+    shown = [legible(name if len(name) <= MAX_NAME_LENGTH else name[: MAX_NAME_LENGTH - 1] + "…") for name in names]
     axis.set_ticks(range(len(names)), [text for text, _ in shown], parse_math=False)
     for label, (_, font) in zip(axis.get_ticklabels(), shown, strict=True):
         label.set_fontproperties(FontProperties(fname=font, size=min(9, 220 / len(names))))
@@ -102,7 +105,7 @@ def _cosine_matrix(title: str, names: list[str], cosines: NDArray[np.float64]) -
     _name_ticks(axes.xaxis, names)
     _name_ticks(axes.yaxis, names)
     axes.tick_params(axis="x", labelrotation=90)
-    if len(names) <= MOST_CLASSES_WITH_FIGURES:
+    if len(names) <= MAX_CLASSES_WITH_VALUES:
         for row, column in np.argwhere(np.isfinite(cosines)):
             cosine = cosines[row, column]
             ink = "white" if abs(cosine) > 0.6 else "black"
@@ -160,12 +163,14 @@ def _over_steps(title: str, curves: Curves, marker: str) -> tuple[Figure, Axes]:
 
 
 def loss_curves(stage: StageLog) -> Figure:
+    """Plot a stage's losses against the step."""
     figure, axes = _over_steps(f"Losses: {stage.name}", stage.losses, marker="")
     axes.axhline(0, color="grey", linewidth=0.8)  # which brings 0 into view, so that a flat loss looks flat
     return figure
 
 
 def validation_curves(stage: StageLog) -> Figure:
+    """Plot a stage's base and novel validation AP50 against the step."""
     figure, axes = _over_steps(f"Validation AP50: {stage.name}", stage.validation, marker="o")
     axes.set_ylim(0, 102)
     return figure

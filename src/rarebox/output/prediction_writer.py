@@ -21,7 +21,7 @@ from rarebox.progress import log, track
 if TYPE_CHECKING:
     from rarebox.data.video import Frame
 
-LONGEST_JPEG_SIDE = 65_500
+MAX_JPEG_SIDE = 65_500
 
 
 @dataclass
@@ -35,14 +35,16 @@ class PredictSummary:
 
 
 class PredictionWriter:
+    """Runs a model's `stream_with_errors` over listed files, and writes their boxes and drawn copies."""
+
     def __init__(
         self,
-        attempt: Callable[[Iterable[ImageLike]], Iterator[ResultOrError]],
+        stream: Callable[[Iterable[ImageLike]], Iterator[ResultOrError]],
         listed: ImageList,
         results: ResultsWriter,
         drawn: Path | None,
     ) -> None:
-        self._attempt, self._listed, self._results = attempt, listed, results
+        self._stream, self._listed, self._results = stream, listed, results
         self._names = FreeNames(drawn) if drawn else None
         self._spare_ids = spare_ids(entry.id for entry in listed.entries)
         self.summary = PredictSummary()
@@ -61,25 +63,24 @@ class PredictionWriter:
         """Record the images, and yield each with its id, its boxes and its size."""
         if not (entries := self._listed.entries):
             return
-        outcomes = self._attempt(entry.path for entry in entries)
-        for outcome, entry in zip(track(outcomes, "Detecting", len(entries)), entries, strict=True):
+        results = self._stream(entry.path for entry in entries)
+        for result, entry in zip(track(results, "Detecting", len(entries)), entries, strict=True):
             if entry.id is None:
                 entry = replace(entry, id=next(self._spare_ids))
-            if isinstance(outcome, RareboxError):
-                self._fail(outcome)
+            if isinstance(result, RareboxError):
+                self._fail(result)
                 continue
-            found, image = outcome
+            found, image = result
             self._add(entry, found)
             self.summary.images += 1
             if self._names:
-                suffix = ".jpg" if max(image.size) <= LONGEST_JPEG_SIDE else ".png"
+                suffix = ".jpg" if max(image.size) <= MAX_JPEG_SIDE else ".png"
                 found.draw(image).save(self._names.path_for(entry.name, suffix), quality=90)
             yield entry, found, image.size
 
     def video(self, entry: ListedImage) -> None:
         """Record a video's frames. Those of a damaged one are kept."""
-        from rarebox.data.video import Video
-        from rarebox.output.video_writer import write_video
+        from rarebox.data.video import Video, write_video
 
         with ExitStack() as stack:
             try:
@@ -108,7 +109,7 @@ class PredictionWriter:
             except RareboxError as error:
                 self._fail(error)
 
-        for outcome in self._attempt(images()):
-            if isinstance(outcome, RareboxError):
-                raise outcome
-            yield waiting.popleft(), outcome[0]
+        for result in self._stream(images()):
+            if isinstance(result, RareboxError):
+                raise result
+            yield waiting.popleft(), result[0]

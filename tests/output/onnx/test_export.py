@@ -134,7 +134,7 @@ def test_out_destroys_nothing(exported, tmp_path, caplog):
     (tmp_path / "notes.onnx").write_text("mine")
     (tmp_path / "folder.onnx").mkdir()
     for out in (exported.file, tmp_path / "notes.onnx", tmp_path / "folder.onnx"):
-        with pytest.raises(RareboxError, match="is left as it is"):
+        with pytest.raises(RareboxError, match=r"is left as it is|must be a file"):
             rarebox.export(exported.other, out=out)
     with pytest.raises(RareboxError, match=r"must end in \.onnx"):
         rarebox.export(exported.model, out=tmp_path / "model.pt")

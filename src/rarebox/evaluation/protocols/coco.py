@@ -44,9 +44,9 @@ WHERE_TO_GET = (
 def place_images(samples: Sequence[Sample], root: Path, where_to_get: str) -> list[Sample]:
     """Find COCO's images by their number. The 2014 and 2017 releases hold the same ones, under other names."""
     patterns = (
-        *(f"{part}2014/COCO_{part}2014_{{}}.jpg" for part in ("train", "val")),
-        *(f"trainval2014/COCO_{part}2014_{{}}.jpg" for part in ("train", "val")),
-        *(f"{part}2017/{{}}.jpg" for part in ("train", "val")),
+        *(f"{subset}2014/COCO_{subset}2014_{{}}.jpg" for subset in ("train", "val")),
+        *(f"trainval2014/COCO_{subset}2014_{{}}.jpg" for subset in ("train", "val")),
+        *(f"{subset}2017/{{}}.jpg" for subset in ("train", "val")),
     )
     usual = [(top, pattern) for top in (root / "coco", root) for pattern in patterns if (top / pattern).parent.is_dir()]
     if not usual:
@@ -70,20 +70,21 @@ def _read_shots(path: Path, name: str, shots: int, root: Path) -> list[Sample]:
 
 
 def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: Sequence[int]) -> Plan:
+    """Read TFA's `cocosplit` files, and return a setting for each shot count and seed."""
     if splits:
         raise RareboxError("--split: COCO has one split. Leave it out.")
     folder = root / "cocosplit"
-    parts = folder / "datasplit/5k.json", folder / "datasplit/trainvalno5k.json"
+    datasplits = folder / "datasplit/5k.json", folder / "datasplit/trainvalno5k.json"
     files = {
         (shots, seed): {n: seed_folder(folder, seed) / f"full_box_{shots}shot_{n}_trainval.json" for n in NOVEL}
         for shots, seed in product(shot_counts or SHOTS, seeds)
     }
-    require_files([*parts, *(path for by_class in files.values() for path in by_class.values())], WHERE_TO_GET)
-    test = load_dataset(parts[0], purpose="eval", open_images=False)
+    require_files([*datasplits, *(path for by_class in files.values() for path in by_class.values())], WHERE_TO_GET)
+    test = load_dataset(datasplits[0], purpose="eval", open_images=False)
     test = replace(test, samples=place_images(test.samples, root, WHERE_TO_GET))
 
     def base() -> list[Sample]:
-        everything = load_dataset(parts[1], purpose="all", open_images=False)
+        everything = load_dataset(datasplits[1], purpose="all", open_images=False)
         return place_images(base_samples(everything.samples, NOVEL), root, WHERE_TO_GET)
 
     tasks = []

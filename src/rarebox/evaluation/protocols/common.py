@@ -1,4 +1,4 @@
-"""What the protocols have in common."""
+"""What the VOC, COCO and LVIS protocols share."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from rarebox.config.choices import Metric
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.errors import RareboxError
-from rarebox.evaluation.per_class import Metric
 
-MOST_FILES_NAMED = 4
+MAX_FILES_NAMED = 4
 
 
 @dataclass(frozen=True)
 class BenchmarkSetting:
-    """One training set, which each method is run on."""
+    """One class split, shot count and seed: a training set that each method is run on."""
 
     split: int | None
     shots: int | None
@@ -27,21 +27,25 @@ class BenchmarkSetting:
 
     @property
     def name(self) -> str:
+        """The setting as a folder name, such as `split1-5shot-seed0`."""
         parts = self.split and f"split{self.split}", self.shots and f"{self.shots}shot", f"seed{self.seed}"
         return "-".join(part for part in parts if part)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A benchmark's metric, its test set and the settings to train on."""
+
     metric: Metric
     test: Dataset
     tasks: list[BenchmarkSetting]
 
 
 def require_files(paths: Iterable[Path], where_to_get: str) -> None:
+    """Refuse to go on if files are missing, and say where they come from."""
     if missing := [str(path) for path in dict.fromkeys(paths) if not path.exists()]:
-        more = f" and {len(missing) - MOST_FILES_NAMED:,} more" if missing[MOST_FILES_NAMED:] else ""
-        raise RareboxError(f"Missing: {', '.join(missing[:MOST_FILES_NAMED])}{more}. {where_to_get}")
+        more = f" and {len(missing) - MAX_FILES_NAMED:,} more" if missing[MAX_FILES_NAMED:] else ""
+        raise RareboxError(f"Missing: {', '.join(missing[:MAX_FILES_NAMED])}{more}. {where_to_get}")
 
 
 def first_present(*paths: Path) -> Path:
@@ -50,6 +54,7 @@ def first_present(*paths: Path) -> Path:
 
 
 def seed_folder(folder: Path, seed: int) -> Path:
+    """Return where TFA's layout keeps a seed's shot files."""
     return folder / f"seed{seed}" if seed else folder
 
 
@@ -62,15 +67,7 @@ def with_images(samples: Iterable[Sample], place: Callable[[Sample], Path], wher
 
 def keep_boxes(sample: Sample, rows: Sequence[int]) -> Sample:
     """Return a training sample with these boxes only. The protocols train on difficult boxes as on any other."""
-    kept = list(rows)
-    return replace(
-        sample,
-        boxes=sample.boxes[kept],
-        labels=tuple(sample.labels[row] for row in kept),
-        crowd=sample.crowd[kept],
-        difficult=np.zeros(len(kept), dtype=bool),
-        areas=None if sample.areas is None else sample.areas[kept],
-    )
+    return replace(sample.select(rows), difficult=np.zeros(len(rows), dtype=bool))
 
 
 def base_samples(samples: Iterable[Sample], novel: Collection[str]) -> list[Sample]:

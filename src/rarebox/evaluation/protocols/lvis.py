@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
+from rarebox.config.choices import LvisVersion
 from rarebox.data.dataset import Sample
 from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.protocols import coco
 from rarebox.evaluation.protocols.common import BenchmarkSetting, Plan, first_present, require_files
 
-VERSIONS = ("v1", "v0.5")
+VERSIONS = get_args(LvisVersion)
 # DiGeo published no schedule for LVIS. These are TFA's values, with COCO's warm-up and image sizes.
 SETTINGS = coco.SETTINGS | {
     "steps": 90_000,
@@ -30,12 +32,13 @@ def version_in(root: Path) -> str:
     return next((version for version in VERSIONS if _file(root, version, "train").exists()), VERSIONS[0])
 
 
-def _file(root: Path, version: str, part: str) -> Path:
-    name = f"lvis_{version}_{part}.json"
+def _file(root: Path, version: str, subset: str) -> Path:
+    name = f"lvis_{version}_{subset}.json"
     return first_present(root / "lvis" / name, root / name)
 
 
 def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: Sequence[int], version: str) -> Plan:
+    """Read LVIS's validation file, and return a setting for each seed."""
     if splits or shot_counts:
         raise RareboxError("LVIS has neither splits nor shots: it trains on all its boxes. Leave those options out.")
     train, val = _file(root, version, "train"), _file(root, version, "val")

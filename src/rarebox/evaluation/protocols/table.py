@@ -21,6 +21,8 @@ COLUMNS = {
 
 @dataclass(frozen=True)
 class RunResult:
+    """The metrics of one method in one setting."""
+
     split: int | None
     shots: int | None
     seed: int
@@ -41,8 +43,8 @@ class ResultRow:
     published: dict[str, float]
 
 
-def _over(values: Sequence[float | None], least: int, statistic: Any) -> float | None:
-    return None if len(values) < least or None in values else statistic(values)
+def _over(values: Sequence[float | None], min_n: int, statistic: Any) -> float | None:
+    return None if len(values) < min_n or None in values else statistic(values)
 
 
 def summarise(protocol: str, runs: Sequence[RunResult]) -> list[ResultRow]:

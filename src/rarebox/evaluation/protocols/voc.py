@@ -48,14 +48,14 @@ WHERE_TO_GET = (
 )
 
 
-def _read_part(listing: Path) -> Dataset:
+def _read_split(listing: Path) -> Dataset:
     year = listing.parents[2]
     require_files((year / "Annotations" / f"{stem}.xml" for stem in read_lines(listing) if stem), WHERE_TO_GET)
-    part = load_dataset(listing, purpose="all", open_images=False)
+    subset = load_dataset(listing, purpose="all", open_images=False)
     # The XML counts pixels from 1 and includes both ends.
-    shifted = (replace(s, boxes=(s.boxes - (1, 1, 0, 0)).clip(min=0)) for s in part.samples)
+    shifted = (replace(s, boxes=(s.boxes - (1, 1, 0, 0)).clip(min=0)) for s in subset.samples)
     samples = with_images(shifted, lambda s: year / "JPEGImages" / f"{Path(s.name).stem}.jpg", WHERE_TO_GET)
-    return replace(part, samples=samples)
+    return replace(subset, samples=samples)
 
 
 def draw_shots(listing: Path, by_stem: Mapping[str, Sample], name: str, shots: int, seed: int) -> list[tuple[str, int]]:
@@ -79,11 +79,12 @@ def _shot_samples(drawn: list[tuple[str, int]], by_stem: Mapping[str, Sample]) -
 
 
 def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: Sequence[int]) -> Plan:
+    """Read VOC2007, VOC2012 and TFA's shot lists, and return a setting for each split, shot count and seed."""
     if unknown := [split for split in splits if split not in NOVEL]:
         raise RareboxError(f"--split {unknown[0]}: VOC has splits 1, 2 and 3.")
     old, new = (first_present(root / year, root / "VOCdevkit" / year) for year in ("VOC2007", "VOC2012"))
-    parts = [
-        year / f"ImageSets/Main/{part}.txt" for year, part in ((old, "test"), (old, "trainval"), (new, "trainval"))
+    listings = [
+        year / f"ImageSets/Main/{subset}.txt" for year, subset in ((old, "test"), (old, "trainval"), (new, "trainval"))
     ]
     lists = {
         (split, shots, seed): {
@@ -91,9 +92,9 @@ def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: S
         }
         for split, shots, seed in product(splits or [1], shot_counts or SHOTS, seeds)
     }
-    require_files([*parts, *(path for by_class in lists.values() for path in by_class.values())], WHERE_TO_GET)
-    test, *trainval = map(_read_part, parts)
-    by_stem = {sample.path.stem: sample for part in trainval for sample in part.samples}
+    require_files([*listings, *(path for by_class in lists.values() for path in by_class.values())], WHERE_TO_GET)
+    test, *trainval = map(_read_split, listings)
+    by_stem = {sample.path.stem: sample for subset in trainval for sample in subset.samples}
     tasks = []
     for (split, shots, seed), by_class in lists.items():
         drawn = [shot for name, path in by_class.items() for shot in draw_shots(path, by_stem, name, shots, seed)]

@@ -1,4 +1,4 @@
-"""What stands around the detector in the file: resizing before it, thresholds after it, and the card."""
+"""Pre- and post-processing in the ONNX graph: resizing, thresholds and the model card."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Whether an exported file finds what its model finds."""
+"""The parity check between an exported file and its torch model."""
 
 import random
 from pathlib import Path
@@ -23,20 +23,20 @@ from rarebox.output.onnx.trace import with_min_score
 
 COMPARED = 20
 SAME_IOU = 0.9
-SAME_SCORE = 0.05  # as a share of the score
-LEAST_MATCHED = 0.8  # rounding decides between near ties, and NMS then keeps other boxes
+SAME_SCORE = 0.05  # relative tolerance
+MIN_MATCHED = 0.8  # rounding decides between near ties, and NMS then keeps other boxes
 
 
-def matched_share(one: Detections, other: Detections, least_iou: float) -> float:
-    """Return the share of one's best detections that the other has too, with the same class, score and place."""
+def matched_fraction(one: Detections, other: Detections, min_iou: float) -> float:
+    """Return the fraction of one's best detections that the other has too, with the same class, score and place."""
     one = one.best(COMPARED)
     same = np.isclose(one.scores[:, None], other.scores, rtol=SAME_SCORE, atol=1e-6)
     same &= np.array(one.labels, dtype=object)[:, None] == np.array(other.labels, dtype=object)
-    same &= pairwise_iou(torch.from_numpy(one.boxes), torch.from_numpy(other.boxes)).numpy() >= least_iou
+    same &= pairwise_iou(torch.from_numpy(one.boxes), torch.from_numpy(other.boxes)).numpy() >= min_iou
     return float(same.any(axis=1).mean()) if len(one) else 1.0
 
 
-def _trials(card: ModelCard) -> dict[str, tuple[Image.Image, float]]:
+def _test_images(card: ModelCard) -> dict[str, tuple[Image.Image, float]]:
     """Return images by name, each with the IoU that its boxes must reach."""
     scene = draw_scene(["disc", "star", "square", "gear"], 256, random.Random(0))[0]
     grain = np.random.default_rng(0).integers(0, 256, (256, 256, 3), dtype=np.uint8)
@@ -58,13 +58,13 @@ def verify_export(file: Path, card: ModelCard, detector: Detector, where: Path) 
     options.add_initializer(MIN_SCORE, zero)
     exported = session_model(*open_session(file, options))
     original = as_model(card, with_min_score(detector, 0.0), torch.device("cpu"))
-    for name, (image, least_iou) in _trials(card).items():
+    for name, (image, min_iou) in _test_images(card).items():
         with full_precision():
             expected = _find(original, resized(image, (0, 0, *image.size), card.working_size.of(image.size)))
         found = _find(exported, np.array(image))
-        share = min(matched_share(expected, found, least_iou), matched_share(found, expected, least_iou))
-        if share < LEAST_MATCHED:
+        matched = min(matched_fraction(expected, found, min_iou), matched_fraction(found, expected, min_iou))
+        if matched < MIN_MATCHED:
             raise RareboxError(
-                f"{where}: its export finds only {share:.0%} of the same boxes on a {name} image, so nothing was "
+                f"{where}: its export finds only {matched:.0%} of the same boxes on a {name} image, so nothing was "
                 "written. Upgrade torch, onnxscript and onnxruntime, and try again."
             )

@@ -1,4 +1,4 @@
-"""Putting the report together."""
+"""Rendering the HTML report."""
 
 from functools import partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rarebox.data.dataset import Dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.bootstrap import Intervals
-from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_alarms, worst_misses
+from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_positives, worst_misses
 from rarebox.evaluation.evaluator import EvalResult
 from rarebox.evaluation.metrics import as_text
 from rarebox.evaluation.per_class import pair_by_class
@@ -29,15 +29,15 @@ def require_replaceable(target: Path) -> None:
 
 
 def write_report(
-    target: Path, dataset: Dataset, data_name: str, trial: EvalResult, before: EvalResult | None = None
+    target: Path, dataset: Dataset, data_name: str, result: EvalResult, before: EvalResult | None = None
 ) -> None:
-    """Write the page for a trial, and for how it differs from an earlier one."""
-    scores, metric, images = trial.scores, trial.scores.metric, len(dataset.samples)
-    by_class = pair_by_class(dataset, trial.detections, metric)
-    min_score = trial.card.thresholds if trial.card else best_f1_score(by_class.values(), metric)
-    matches = match_all(dataset, trial.detections, metric, min_score)
-    misses, false_alarms = worst_misses(matches), worst_false_alarms(matches)
-    folder = trial.path if trial.card and trial.path and trial.path.is_dir() else None
+    """Write the report of an evaluation, compared with `before` if that is given."""
+    scores, metric, images = result.scores, result.scores.metric, len(dataset.samples)
+    by_class = pair_by_class(dataset, result.detections, metric)
+    min_score = result.card.thresholds if result.card else best_f1_score(by_class.values(), metric)
+    matches = match_all(dataset, result.detections, metric, min_score)
+    misses, false_positives = worst_misses(matches), worst_false_positives(matches)
+    folder = result.path if result.card and result.path and result.path.is_dir() else None
     estimates_before = None
     if before:
         intervals = Intervals(pair_by_class(dataset, before.detections, metric), images, metric)
@@ -52,7 +52,7 @@ def write_report(
     )
     templates.filters["figure"] = as_text
     page = templates.get_template("page.html").render(
-        trial=trial,
+        result=result,
         before=before,
         scores=scores,
         summary=scores.to_dict(),
@@ -65,7 +65,7 @@ def write_report(
         min_score=min_score,
         confusion=tables.confusion(matches, list(scores.precision)),
         misses=(len(misses), pictures.gallery(misses)),
-        false_alarms=(len(false_alarms), pictures.gallery(false_alarms)),
+        false_positives=(len(false_positives), pictures.gallery(false_positives)),
         training=pictures.training_plots(folder) if folder else [],
         geometry=pictures.geometry_plots(folder) if folder else [],
     )

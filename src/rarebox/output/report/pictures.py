@@ -12,18 +12,20 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from rarebox.data.images import open_image
-from rarebox.drawing import Mark, draw_marks
+from rarebox.drawing import DrawnBox, draw_boxes
 from rarebox.evaluation.error_analysis import Match
 from rarebox.output import figures
 
 GALLERY_SIZE = 12
 CROP_SIDE = 360
-LEAST_SOURCE_SIDE = 64
-TRUTH_COLOUR, FOUND_COLOUR = (0, 200, 255), (255, 130, 0)
+MIN_SOURCE_SIDE = 64
+GT_COLOUR, DT_COLOUR = (0, 200, 255), (255, 130, 0)
 
 
 @dataclass(frozen=True)
 class Picture:
+    """An image that is embedded in the page."""
+
     url: str
     caption: str
     detail: str = ""
@@ -40,12 +42,14 @@ def _plot(figure: Figure) -> Picture:
 
 
 def training_plots(model: Path) -> list[Picture]:
+    """Plot the losses and validation scores that a model folder has logged."""
     stages = figures.read_log(model) if (model / figures.LOG_FILE).exists() else []
     losses = [figures.loss_curves(stage) for stage in stages if stage.losses]
     return [*map(_plot, losses), *(_plot(figures.validation_curves(stage)) for stage in stages if stage.validation)]
 
 
 def geometry_plots(model: Path) -> list[Picture]:
+    """Plot a model folder's class centres, mean features and margins."""
     if not (model / figures.GEOMETRY_FILE).exists():
         return []
     geometry = figures.read_geometry(model)
@@ -56,20 +60,20 @@ def geometry_plots(model: Path) -> list[Picture]:
 def _close_up(match: Match) -> Image.Image:
     """Return the mistake with some of its surroundings. Other true boxes are outlined, since they often explain it."""
     sample = match.sample
-    marks: list[Mark] = [(box, "", TRUTH_COLOUR) for box in sample.boxes.tolist()]
+    marks: list[DrawnBox] = [(box, "", GT_COLOUR) for box in sample.boxes.tolist()]
     if match.detection is not None:
-        marks.insert(0, (match.detection.box, f"{match.detection.label}\t{match.detection.score:.2f}", FOUND_COLOUR))
-    elif match.truth is not None:
-        marks.insert(0, (marks[match.truth][0], sample.labels[match.truth], TRUTH_COLOUR))
+        marks.insert(0, (match.detection.box, f"{match.detection.label}\t{match.detection.score:.2f}", DT_COLOUR))
+    elif match.gt_row is not None:
+        marks.insert(0, (marks[match.gt_row][0], sample.labels[match.gt_row], GT_COLOUR))
     image = open_image(sample.path)
     corners, size = np.reshape(marks[0][0], (2, 2)), np.array(image.size)
-    sides = np.minimum(max(1.7 * np.ptp(corners, axis=0).max(), LEAST_SOURCE_SIDE), size)
+    sides = np.minimum(max(1.7 * np.ptp(corners, axis=0).max(), MIN_SOURCE_SIDE), size)
     origin = (corners.mean(axis=0) - sides / 2).clip(0, size - sides)
     scale = CROP_SIDE / sides.max()
     width, height = np.ceil(sides * scale).astype(int).tolist()
     crop = image.resize((width, height), box=(*origin.tolist(), *np.minimum(origin + sides, size).tolist()))
     moved = [(((np.array(box) - np.tile(origin, 2)) * scale).tolist(), text, colour) for box, text, colour in marks]
-    return draw_marks(crop, moved, text_size=18)
+    return draw_boxes(crop, moved, text_size=18)
 
 
 def _tile(match: Match) -> Picture:

@@ -12,11 +12,13 @@ from rarebox.evaluation.error_analysis import Match
 from rarebox.evaluation.matching import recall_levels
 from rarebox.evaluation.metrics import THRESHOLDS_OF, Metrics
 
-MOST_CLASSES_PLOTTED = 40
+MAX_CLASSES_PLOTTED = 40
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A metric with its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -45,12 +47,14 @@ def plotted_classes(scores: Metrics) -> list[str]:
     """Return the measured classes, novel first. Where they are too many to plot, the weakest stay."""
     novel = scores.novel or frozenset()
     weakest = sorted(scores.precision, key=lambda name: (name not in novel, scores.precision[name][0].mean()))
-    kept = set(weakest[:MOST_CLASSES_PLOTTED])
+    kept = set(weakest[:MAX_CLASSES_PLOTTED])
     return sorted((name for name in scores.precision if name in kept), key=lambda name: name not in novel)
 
 
 @dataclass(frozen=True)
 class Confusion:
+    """A confusion matrix."""
+
     names: list[str]
     has_others: bool  # whether a row and a column for all remaining classes follow the named ones
     counts: list[list[int]]  # the true class by row, the one found by column; the last of each is "none"
@@ -62,7 +66,7 @@ def confusion(matches: Iterable[Match], classes: list[str]) -> Confusion:
     mistakes: Counter[str | None] = Counter()
     for (true, found), count in pairs.items():
         mistakes.update({true: count, found: count} if true != found else {})
-    kept = set(sorted(classes, key=lambda name: -mistakes[name])[:MOST_CLASSES_PLOTTED])
+    kept = set(sorted(classes, key=lambda name: -mistakes[name])[:MAX_CLASSES_PLOTTED])
     names = [name for name in classes if name in kept]
     places: dict[str | None, int] = {name: place for place, name in enumerate(names)}
     has_others = any(name is not None and name not in kept for pair in pairs for name in pair)

@@ -1,0 +1,7 @@
+"""The values that commands' options may take. Nothing heavy is imported, so that `--help` can list them."""
+
+from typing import Literal
+
+Metric = Literal["coco", "voc07", "lvis"]
+Benchmark = Literal["voc", "coco", "lvis"]
+LvisVersion = Literal["v1", "v0.5"]
