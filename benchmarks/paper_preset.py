@@ -6,14 +6,8 @@ from pathlib import Path
 
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 
-from rarebox.config.methods import stages_of
 from rarebox.config.settings import read_config, settings_from
-from rarebox.data.loading.training_data import load_training_data
-from rarebox.model.device import choose_device
-from rarebox.training.engine.run_dir import RunDir
-from rarebox.training.pipeline import count_classes, init_model
-from rarebox.training.subsets import subset
-from rarebox.training.trainer import trainer_for
+from rarebox.training.engine.checkpoints import RunDir
 
 SMALL = {
     "preset": "paper",
@@ -32,16 +26,10 @@ METHODS = ("prior", "digeo", "joint", "tfa")
 
 def measure(task: Task, shots: int, values: dict, out: Path) -> dict[str, float]:
     """Train a method's stages and score the detector. A stage whose checkpoint is there is not trained again."""
-    settings, dataset = settings_from(values), load_training_data([task.base, task.shots(shots, values["seed"])], None)
-    card, settings, detector = init_model(dataset, settings, {})
-    run = RunDir(out, settings.seed)
-    trainer = trainer_for(detector.to(choose_device()), settings, dataset.classes, card.novel, run)
     start = time.monotonic()
-    for stage in stages_of(settings):
-        run.checkpoint(stage.name).parent.mkdir(parents=True, exist_ok=True)
-        part = subset(dataset, stage.data, card.novel, settings.seed)
-        trainer.train(stage, part, count_classes(part, settings, trainer.background_share))
-    return {"minutes": (time.monotonic() - start) / 60} | task.accuracy(task.detect(card, detector))
+    return task.train_and_score(shots, settings_from(values), RunDir(out)) | {
+        "minutes": (time.monotonic() - start) / 60
+    }
 
 
 def main() -> None:

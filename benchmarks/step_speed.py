@@ -8,6 +8,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 
 import torch
 from torchvision.models.detection import FasterRCNN
@@ -15,30 +16,32 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d
 
 from rarebox.cli.terminal import show_table
+from rarebox.config.architecture import RCNNArchitecture
 from rarebox.config.methods import stages_of
+from rarebox.config.model_card import ModelCard
 from rarebox.config.settings import settings_from
-from rarebox.model.build import build_detector
+from rarebox.model.build import build_backbone, build_detector
 from rarebox.model.device import choose_device, has_bf16
-from rarebox.model.rcnn.rpn import PROPOSALS
 from rarebox.training.augment.views import Targets
 from rarebox.training.rcnn.batches import MicroBatch
 from rarebox.training.rcnn.criterion import DetectorCriterion
-from rarebox.training.rcnn.trainer import DECAY, MOMENTUM, optimiser_of
+from rarebox.training.rcnn.trainer import MOMENTUM, WEIGHT_DECAY, optimiser_of
 from rarebox.training.roi.criterion import ClassCounts
 
+SPEC = RCNNArchitecture()
 CLASSES, OBJECTS = 20, 7
 RATE = 1e-6  # the optimisers do all their work, and the random weights stay finite
 FACTS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 def random_batch(images: int, width: int, height: int) -> MicroBatch:
-    size, marks = torch.tensor([width, height]), []
+    size, targets = torch.tensor([width, height]), []
     for _ in range(images):
         corners, sides = 0.5 * size * torch.rand(OBJECTS, 2), size * (0.05 + 0.45 * torch.rand(OBJECTS, 2))
         boxes, labels = torch.cat([corners, corners + sides], dim=1), torch.randint(CLASSES, (OBJECTS,))
-        marks.append(Targets(boxes, labels, torch.zeros(0, 4), torch.zeros(CLASSES, dtype=torch.bool)))
+        targets.append(Targets(boxes, labels, torch.zeros(0, 4), torch.zeros(CLASSES, dtype=torch.bool)))
     pixels = torch.randint(256, (images, height, width, 3), dtype=torch.uint8)
-    return MicroBatch.of(pixels, [(width, height)] * images, marks)
+    return MicroBatch.of(pixels, [(width, height)] * images, targets)
 
 
 def stepper(losses: Callable[[], dict], optimiser: torch.optim.Optimizer) -> Callable[[], torch.Tensor]:
@@ -55,13 +58,15 @@ def stepper(losses: Callable[[], dict], optimiser: torch.optim.Optimizer) -> Cal
 
 
 def ours(architecture: str, part: MicroBatch, device: torch.device) -> Callable[[], torch.Tensor]:
-    settings = settings_from({"preset": "paper"})
-    detector = build_detector(settings, CLASSES, FACTS | {"name": architecture, "architecture": architecture}, None)
+    settings = settings_from({"preset": "paper", "centres": "etf"})
+    facts = FACTS | {"name": architecture, "architecture": architecture}
+    card = ModelCard([], {}, {}, asdict(settings), facts, trained_classes=CLASSES, architecture=SPEC)
+    detector = build_detector(card, build_backbone(SPEC, facts, None))
     counts = torch.full((CLASSES + 1,), 100.0)
-    objective = DetectorCriterion(
+    criterion = DetectorCriterion(
         detector.to(device), stages_of(settings)[0], ClassCounts(counts, counts), settings.regions_per_image
     ).train()
-    return stepper(lambda: objective(part), optimiser_of(objective))
+    return stepper(lambda: criterion(part), optimiser_of(criterion))
 
 
 def theirs(architecture: str, part: MicroBatch, device: torch.device) -> Callable[[], torch.Tensor]:
@@ -71,7 +76,9 @@ def theirs(architecture: str, part: MicroBatch, device: torch.device) -> Callabl
         if hasattr(block, "bn2"):
             getattr(block, "bn3", block.bn2).weight.zero_()
     sides = part.pixels.shape[1:3]
-    model = FasterRCNN(backbone, CLASSES + 1, min(sides), max(sides), rpn_post_nms_top_n_train=PROPOSALS).to(device)
+    model = FasterRCNN(backbone, CLASSES + 1, min(sides), max(sides), rpn_post_nms_top_n_train=SPEC.proposals).to(
+        device
+    )
 
     def losses() -> dict:
         sent = part.to(device)
@@ -81,7 +88,7 @@ def theirs(architecture: str, part: MicroBatch, device: torch.device) -> Callabl
         return model([image.permute(2, 0, 1).contiguous() / 255 for image in sent.pixels], targets)
 
     learning = [weight for weight in model.train().parameters() if weight.requires_grad]
-    return stepper(losses, torch.optim.SGD(learning, momentum=MOMENTUM, weight_decay=DECAY))
+    return stepper(losses, torch.optim.SGD(learning, momentum=MOMENTUM, weight_decay=WEIGHT_DECAY))
 
 
 def timed(step: Callable[[], torch.Tensor]) -> tuple[float, float]:

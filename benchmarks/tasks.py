@@ -10,16 +10,23 @@ from pathlib import Path
 
 from rarebox.cli.terminal import show_table
 from rarebox.config.model_card import ModelCard
+from rarebox.config.settings import Settings
 from rarebox.data.dataset import Dataset
 from rarebox.data.loading.load import load_dataset
+from rarebox.data.loading.training_data import load_training_data
 from rarebox.detections import Detections
 from rarebox.evaluation.evaluator import detect_all
 from rarebox.evaluation.matching import f1_curve
 from rarebox.evaluation.metrics import evaluate
 from rarebox.evaluation.per_class import pair_by_class
 from rarebox.model.detector import Detector
+from rarebox.model.device import choose_device
 from rarebox.model.serialization import load_detector
+from rarebox.training.engine.checkpoints import CheckpointStore
+from rarebox.training.engine.run import Run
 from rarebox.training.frozen.feature_cache import cached_model
+from rarebox.training.pipeline import init_model, run_stages
+from rarebox.training.trainer import trainer_for
 
 ACCURACY = ("bAP50", "nAP50", "bAP", "nAP")
 
@@ -63,6 +70,13 @@ class Task:
     def detect(self, card: ModelCard, detector: Detector) -> list[Detections]:
         """Return what `eval` would find, but keep the test images' features, since many models share them."""
         return detect_all(cached_model(card, detector), self.test)
+
+    def train_and_score(self, shots: int, settings: Settings, store: CheckpointStore) -> dict[str, float]:
+        """Run the product's stages, continuing from the checkpoints in the store, and score without saving a model."""
+        dataset = load_training_data([self.base, self.shots(shots, settings.seed)], None)
+        (card, detector), run = init_model(dataset, settings), Run(settings.seed, choose_device(), store)
+        list(run_stages(trainer_for(detector.to(run.device), card, run), dataset, settings))
+        return self.accuracy(self.detect(card, detector))
 
     def score(self, model: Path) -> dict[str, float]:
         card, detector = load_detector(model)

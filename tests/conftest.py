@@ -76,7 +76,7 @@ def pretrained():
     try:
         weights_path(settings_from({}).backbone)
     except RareboxError as error:
-        pytest.skip(str(error))
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     return {"image_size": 112, "effort": 0.25}
 
 

@@ -21,7 +21,7 @@ def test_a_model_learns_common_and_rare_shapes(good_model, scenes):
 
 def test_the_folder_describes_the_model(tiny_model):
     card = json.loads((tiny_model / "model.json").read_text())
-    assert (card["format"], card["classes"], card["counts"]["star"]) == (1, ["disc", "star", "triangle"], 5)
+    assert (card["format"], card["classes"], card["counts"]["star"]) == (2, ["disc", "star", "triangle"], 5)
     assert card["backbone"]["licence"] == "apache-2.0"
     names = {"model.json", "weights.safetensors", "memory.safetensors", "geometry.json", "log.jsonl"}
     assert {path.name for path in tiny_model.iterdir()} == names
@@ -79,9 +79,10 @@ def test_validation_on_the_training_images_is_refused(tmp_path, scenes, tiny):
     ],
     ids=lambda config: "-".join(map(str, config.values())),
 )
-def test_each_method_gives_a_model_that_finds_objects(tmp_path, scenes, tiny, config):
-    model = rarebox.train(scenes.base, scenes.shots, out=tmp_path / "m", config=config, **tiny)
-    assert rarebox.eval(model, scenes.test)["base"]["AP50"] > 15
+def test_each_method_gives_a_model_that_finds_base_and_novel_objects(tmp_path, scenes, pretrained, config):
+    model = rarebox.train(scenes.base, scenes.shots, out=tmp_path / "m", config=config, **pretrained | {"effort": 0.15})
+    scores = rarebox.eval(model, scenes.test)
+    assert scores["base"]["AP50"] > 60 and scores["novel"]["AP50"] > 30
 
 
 def test_the_same_command_is_finished_and_another_is_refused(tiny_model, scenes, tiny):
@@ -150,9 +151,9 @@ def test_weights_that_cannot_be_downloaded_are_named(tmp_path, scenes, capsys, m
     ("text", "cause"),
     [
         ("efort = 2", "Is it 'effort'"),
-        ("effort = 'lots'", "must be a number"),
-        ("effort = 0", "must be from"),
-        ("effort = nan", "must be from"),
+        ("effort = 'lots'", "Expected `float"),
+        ("effort = 0", ">= 0.0001"),
+        ("effort = nan", "effort is nan"),
         ("centres = 'round'", "one of etf"),
         ("effort =", "not valid TOML"),
         ("method = 'defrcn'", "needs --preset paper"),

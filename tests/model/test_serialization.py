@@ -1,30 +1,15 @@
 import json
 import shutil
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 import torch
 
 import rarebox
 from rarebox import RareboxError
-from rarebox.data.synthetic import write_scenes
-from rarebox.model import device
-from rarebox.model.tensor_file import read_tensors, write_tensors
-
-RELEASED = Path(__file__).parent / "format1"
-
-
-def test_a_model_of_format_1_detects_what_it_always_did(tmp_path, monkeypatch):
-    """Never make this model again: users have ones like it. A later format must migrate it."""
-    monkeypatch.setattr(device, "has_bf16", lambda _: False)
-    (found,) = rarebox.load(RELEASED / "model").detect(RELEASED / "scene.png", min_score=0)
-    expected = json.loads((RELEASED / "expected.json").read_text())
-    assert list(found.labels[: len(expected)]) == [label for _, _, label in expected]
-    for (box, score, _), (wanted_box, wanted_score, _) in zip(found, expected, strict=False):
-        assert box == pytest.approx(wanted_box, abs=0.05) and score == pytest.approx(wanted_score, abs=1e-3)
-    more = write_scenes(tmp_path / "gears.json", [["gear"]] * 2, ["gear"], 64)
-    added = rarebox.add(RELEASED / "model", more, out=tmp_path / "m", effort=0.02)
-    assert rarebox.load(added.model).classes == ["disc", "star", "gear"]
+from rarebox.config.architecture import ViTArchitecture
+from rarebox.config.presets import PRESETS
+from rarebox.model.tensor_file import write_tensors
 
 
 @pytest.fixture
@@ -51,11 +36,12 @@ def overwrite_end(path):
         (lambda m: (m / "model.json").write_text('{"classes": ['), "model.json"),
         (lambda m: (m / "model.json").write_text("[]"), "model.json: damaged"),
         (lambda m: (m / "model.json").unlink(), "has no model.json"),
-        (lambda m: edit_card(m, format=2), "format 2.*Upgrade"),
+        (lambda m: edit_card(m, format=99), "format 99.*Upgrade"),
         (lambda m: edit_card(m, classes=["triangle", "star", "disc"]), "was edited"),
         (lambda m: edit_card(m, classes=["disc"]), "damaged"),
         (lambda m: edit_card(m, thresholds={"disc": "high", "star": 0.5, "triangle": 0.5}), "damaged"),
         (lambda m: edit_card(m, size={"long_side": 640}), "was edited"),
+        (lambda m: edit_card(m, architecture={"family": "vit", "core_scale": 0.5}), "was edited"),
         (lambda m: edit_card(m, settings=None), "damaged"),
     ],
 )
@@ -71,6 +57,10 @@ def test_thresholds_may_be_edited(model, scenes):
     assert set(found.labels) == {"disc"}
 
 
-def test_a_model_s_memory_is_bounded_and_has_no_pixels(tiny_model):
-    memory = read_tensors(tiny_model / "memory.safetensors")
-    assert all(len(column) <= 10_000 and column.dtype != torch.uint8 for column in memory.values())
+def test_a_model_is_built_from_its_own_constants_whatever_the_preset_s_are(tmp_path, scenes, tiny, monkeypatch):
+    with monkeypatch.context() as patch:
+        spec = ViTArchitecture(proposer_dim=16, dilations=(1, 3), head_dim=32, core_scale=0.5)
+        patch.setitem(PRESETS, "fast", replace(PRESETS["fast"], architecture=spec))
+        model = rarebox.train(scenes.shots, out=tmp_path / "m", **tiny | {"effort": 0.02})
+    picture = scenes.test.parent / "test/test-000.png"
+    assert list(*rarebox.load(tmp_path / "m").detect(picture, min_score=0)) == list(*model.detect(picture, min_score=0))

@@ -11,7 +11,7 @@ import rarebox
 from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import print_out, show_table
 from rarebox.config.choices import Benchmark, LvisVersion, Metric
-from rarebox.config.settings import Preset
+from rarebox.config.presets import PresetName
 
 if TYPE_CHECKING:
     from rarebox.evaluation.metrics import Metrics
@@ -113,7 +113,7 @@ def benchmark(
     shots: Annotated[tuple[int, ...], Several, Parameter(show_default=False)] = (),
     seeds: Annotated[tuple[int, ...], Several] = (0,),
     method: Annotated[tuple[str, ...], Several] = ("digeo",),
-    preset: Preset = "fast",
+    preset: PresetName = "fast",
     backbone: str | None = None,
     image_size: int | None = None,
     effort: float = 1.0,

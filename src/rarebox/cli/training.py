@@ -4,12 +4,14 @@ import os
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import rarebox
 from rarebox.cli.evaluation import show_scores
 from rarebox.cli.options import Flag, Several
 from rarebox.cli.terminal import print_err, print_out, show_table
+from rarebox.config.presets import PresetName
+from rarebox.config.settings import Method
 
 
 def demo(*, out: Path = Path("rarebox-demo")) -> None:
@@ -27,8 +29,8 @@ def train(
     *data: Path,
     out: Path,
     val: Path | None = None,
-    preset: Literal["fast", "accurate", "paper"] | None = None,
-    method: Literal["digeo", "prior", "joint", "tfa", "retentive", "defrcn", "acsl", "mpsr"] | None = None,
+    preset: PresetName | None = None,
+    method: Method | None = None,
     backbone: str | None = None,
     image_size: int | None = None,
     effort: float | None = None,

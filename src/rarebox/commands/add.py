@@ -15,6 +15,8 @@ from rarebox.progress import log
 
 @dataclass(frozen=True)
 class Learned:
+    """What `add` learned of one class."""
+
     boxes: int  # given now
     earlier_boxes: int  # 0 for a new class
     nearest: str | None  # the earlier class that it is most likely to be confused with
@@ -56,13 +58,13 @@ def add(
         raise RareboxError(
             f"{', '.join(map(str, flattened(data)))}: no usable box or image, so there is nothing to add."
         )
-    description = fingerprint_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset)
-    if is_finished(out, description):
+    fingerprint = fingerprint_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset)
+    if is_finished(out, fingerprint):
         log.info(f"{out}: this run is finished already.")
     else:
         from rarebox.training.incremental.learner import add_to_model  # bad input is refused before torch is loaded
 
-        add_to_model(model, dataset, out, description)
+        add_to_model(model, dataset, out, fingerprint)
     nearest = read_card(out).nearest
     learned = {n: Learned(count, card.counts.get(n, 0), nearest[n]) for n, count in dataset.box_counts().items()}
     return Added(out, learned, corrections)

@@ -19,10 +19,12 @@ def load(model: StrPath) -> Model:
 
         return load_onnx(path)
     read_card(path)  # a wrong path is refused before torch is loaded
-    from rarebox.model.serialization import as_model, load_detector
+    from rarebox.inference.torch_backend import as_model
+    from rarebox.model.serialization import load_detector
 
     return as_model(*load_detector(path))
 
 
 def as_loaded(model: StrPath | Model) -> Model:
+    """Return the model itself, or load it from its path."""
     return model if isinstance(model, Model) else load(model)

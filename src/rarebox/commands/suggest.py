@@ -12,7 +12,7 @@ import numpy as np
 
 from rarebox.commands.load import as_loaded
 from rarebox.config.out_dir import earlier_result, fingerprint_files, fingerprint_run, write_manifest
-from rarebox.data.class_names import class_key
+from rarebox.data.class_names import resolve_names
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.formats.write import write_labels
 from rarebox.data.loading.discover import discover
@@ -30,12 +30,14 @@ from rarebox.output.contact_sheet import MAX_CELLS, Cell, contact_sheet
 from rarebox.progress import log, track
 
 COVERED_IOU = 0.4
-LOWEST_SCORE = 0.05
+MIN_SCORE = 0.05
 SHEET_FILE = "sheet.jpg"
 
 
 @dataclass(frozen=True)
 class Suggestion:
+    """A likely object that no label covers."""
+
     image: str  # its path
     label: str
     box: list[float]
@@ -56,18 +58,14 @@ def _wanted(model: Model, classes: str | Collection[str] | None) -> list[str]:
         if not model.card.novel:
             raise RareboxError("The model has no novel class. Name the classes to look for with --classes.")
         return model.card.novel
-    spelled = {class_key(name): name for name in model.classes}
-    names = [
-        n if n in model.classes else spelled.get(class_key(n), n)
-        for n in ([classes] if isinstance(classes, str) else classes)
-    ]
+    names = list(resolve_names([classes] if isinstance(classes, str) else classes, model.classes).values())
     if unknown := [name for name in names if name not in model.classes]:
         raise RareboxError(f"The model has no class {unknown[0]!r}. It has: {', '.join(model.classes)}.")
     return names
 
 
 def _labels(sources: list[StrPath], images: StrPath | None) -> tuple[list[Sample], set[Path]]:
-    """Return the labelled images of those sources that have labels, and the images in their held-out parts."""
+    """Return the labelled images of those sources that have labels, and the images in their held-out splits."""
     found = [discover(path) for path in sources if not is_image(Path(path).name)]
     held_out = {Path(image) for source in found for image, parts in source.images.items() if parts & HELD_OUT}
     if not (labelled := [source for source in found if source.candidates]):
@@ -125,7 +123,7 @@ def suggest(
 
     by_path, entries, serial = {sample.path.resolve(): sample for sample in labels}, {}, count()
     best: dict[str, list[tuple[float, int, Suggestion]]] = {name: [] for name in wanted}
-    outcomes = loaded.stream_with_errors((entry.path for entry in listed.entries), min_score=LOWEST_SCORE)
+    outcomes = loaded.stream_with_errors((entry.path for entry in listed.entries), min_score=MIN_SCORE)
     for outcome, entry in zip(track(outcomes, "Searching", len(listed.entries)), listed.entries, strict=True):
         if isinstance(outcome, RareboxError):
             log.warning(str(outcome))
@@ -135,7 +133,7 @@ def suggest(
             keep = heapq.heappush if len(best[label]) < top else heapq.heappushpop
             keep(best[label], (score, next(serial), Suggestion(str(entry.path), label, list(box), score)))
     if not entries:
-        raise RareboxError(f"{paths[0]}: has no readable image outside its validation and test parts.")
+        raise RareboxError(f"{paths[0]}: has no readable image outside its validation and test splits.")
     ranked = [
         suggestion for _, _, suggestion in sorted((item for heap in best.values() for item in heap), reverse=True)
     ]

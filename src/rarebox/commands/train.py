@@ -1,11 +1,10 @@
 """`rarebox train`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import rarebox
+from rarebox.commands.load import load
 from rarebox.config.methods import stages_of
 from rarebox.config.out_dir import fingerprint_run, is_finished
 from rarebox.config.settings import read_config, settings_from
@@ -62,11 +61,11 @@ def train(
         raise RareboxError(f"{', '.join(map(str, flattened(data)))}: no boxes, so there is nothing to learn.")
     log_classes(dataset.box_counts(), len(dataset.samples))
     held_out = None if val is None else _held_out(val, images, dataset)
-    description = fingerprint_run(asdict(settings), data=dataset, val=held_out)
-    if is_finished(Path(out), description):
+    fingerprint = fingerprint_run(settings.overrides(), data=dataset, val=held_out)
+    if is_finished(Path(out), fingerprint):
         log.info(f"{out}: this run is finished already.")
     else:
         from rarebox.training.pipeline import train_model  # bad input is refused before torch is loaded
 
-        train_model(dataset, held_out, settings, Path(out), description, tensorboard=tensorboard)
-    return rarebox.load(out)
+        train_model(dataset, held_out, settings, Path(out), fingerprint, tensorboard=tensorboard)
+    return load(out)

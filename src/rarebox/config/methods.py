@@ -1,9 +1,10 @@
-"""Each method as a short list of stages over the one model and the one loop."""
+"""The training methods (DiGeo, TFA, DeFRCN and others), each as a list of stages for the one training loop."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from rarebox.config.presets import PRESETS
 from rarebox.config.settings import Centres, Margins, Settings
 from rarebox.data.sampling import default_threshold
 from rarebox.errors import RareboxError
@@ -11,6 +12,8 @@ from rarebox.errors import RareboxError
 
 @dataclass(frozen=True)
 class Stage:
+    """One stage of training: its data, the layers that learn, and its loss."""
+
     name: str
     data: Literal["full", "base", "balanced", "novel"] = "full"
     # "second head" keeps the head so far, and tunes a copy's last layers and a copy of the objectness layer.
@@ -33,34 +36,37 @@ _NEEDS_PAPER = {
 
 
 def centres_of(settings: Settings) -> Centres:
-    """Return the kind of class centres that the run ends with."""
+    """Return the kind of classifier that the method uses, unless the settings name another."""
+    if settings.centres != "auto":
+        return settings.centres
     if settings.method in ("digeo", "prior") or settings.start == "prior":
-        return settings.centres or "etf"
-    return settings.centres or ("cosine" if settings.method in ("tfa", "retentive") else "linear")
+        return "etf"
+    return "cosine" if settings.method in ("tfa", "retentive") else "linear"
 
 
 def repeat_threshold_of(settings: Settings, stage: Stage, classes_by_image: Sequence[Collection[str]]) -> float:
     """Return the threshold of a stage's repeat-factor sampling. At 0 nothing repeats."""
     if not stage.resample:
         return 0.0
-    return default_threshold(classes_by_image) if settings.repeat_threshold is None else settings.repeat_threshold
+    return default_threshold(classes_by_image) if settings.repeat_threshold == "auto" else settings.repeat_threshold
 
 
 def stages_of(settings: Settings) -> list[Stage]:
     """Return the method's stages, or refuse a method that has no meaning with these settings."""
     method, start = settings.method, settings.start
-    if settings.preset != "paper" and method in _NEEDS_PAPER:
+    if PRESETS[settings.preset].frozen and method in _NEEDS_PAPER:
         raise RareboxError(f"--method {method} needs --preset paper: {_NEEDS_PAPER[method]} in {settings.preset}.")
     starts = {"tfa": ("base",), "retentive": ("base",), "mpsr": ("base",), "defrcn": ("base", "prior")}
-    if start is not None and start not in (allowed := starts.get(method, ("scratch", "base"))):
+    if start != "auto" and start not in (allowed := starts.get(method, ("scratch", "base"))):
         raise RareboxError(f"--method {method} cannot have start = {start!r}, only {' or '.join(allowed)}.")
     if method == "retentive" and settings.tune_on == "novel":
         raise RareboxError("--method retentive needs base classes in its tuning set, so tune_on cannot be 'novel'.")
 
     base = Stage("base", data="base")
-    prior = Stage("prior", margins=settings.margins or "prior", loss=settings.loss, resample=True)
-    joint = Stage("joint", margins=settings.margins or "none", loss=settings.loss)
-    joint = replace(joint, resample=bool(settings.repeat_threshold))
+    prior = Stage("prior", margins="prior", loss=settings.loss, resample=True)
+    joint = Stage("joint", loss=settings.loss, resample=settings.repeat_threshold not in ("auto", 0))
+    if settings.margins != "auto":
+        prior, joint = (replace(stage, margins=settings.margins) for stage in (prior, joint))
     tuning = replace(joint, name="tuning", data=settings.tune_on, trains="last layers", rate=0.05)
     student: Margins = "none" if settings.margins == "none" else "learned"
     before = [base] if start == "base" else []

@@ -1,17 +1,22 @@
-"""What a model says of itself: `model.json`, which can be read without torch."""
+"""`model.json`: a model's classes, thresholds, settings and architecture, which can be read without torch."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset
+import msgspec
+from msgspec import Meta
+
+from rarebox.config.architecture import Architecture, ViTArchitecture
+from rarebox.config.migrations import FORMAT, migrate_card
+from rarebox.config.settings import ResolvedSettings
+from rarebox.data.dataset import Dataset, is_novel
 from rarebox.data.transforms import ResizeSpec
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import read_json
 
-FORMAT = 1
 CARD_FILE = "model.json"
 LOG_FILE = "log.jsonl"
 GEOMETRY_FILE = "geometry.json"
@@ -21,63 +26,71 @@ DIGEST_LENGTH = 16
 
 @dataclass(frozen=True)
 class ModelCard:
+    """The content of `model.json`."""
+
     classes: list[str]
-    counts: dict[str, int]  # training boxes by class
-    thresholds: dict[str, float]  # the score from which `predict` reports a class
-    settings: dict[str, Any]
+    counts: dict[str, Annotated[int, Meta(ge=0, le=10**12)]]  # training boxes by class
+    thresholds: dict[str, Annotated[float, Meta(ge=0, le=1e12)]]  # the score from which `predict` reports a class
+    settings: dict[str, Any]  # the fields of ResolvedSettings
     backbone: dict[str, Any]  # name, licence and preprocessing
-    size: dict[str, Any] = field(default_factory=dict)  # the fields of WorkingSize
+    size: dict[str, Any] = field(default_factory=dict)  # the fields of ResizeSpec
     added: list[str] = field(default_factory=list)  # the classes to which `add` gave boxes
     nearest: dict[str, str | None] = field(default_factory=dict)  # the earlier class most like each of those
     trained_classes: int = 0  # how many of the classes, from the first, `train` knew
-    run: dict[str, Any] = field(default_factory=dict)  # what was asked for, to recognise the same command again
-    checksums: dict[str, int] = field(default_factory=dict)  # of each tensor file, and of the classes' order
+    run: dict[str, Any] = field(default_factory=dict)  # the command's fingerprint, to recognise it when it is repeated
+    checksums: dict[str, int] = field(default_factory=dict)  # of each tensor file, and of this card
     image_digests: list[str] = field(default_factory=list)  # of the training images, to notice them in test data
+    architecture: Architecture = field(default_factory=ViTArchitecture)
     format: int = FORMAT
 
     @property
     def novel(self) -> list[str]:
-        return [name for name in self.classes if self.counts[name] <= NOVEL_MAX_BOXES]
+        """The classes with few boxes, which reports average separately."""
+        return [name for name in self.classes if is_novel(self.counts[name])]
 
     @property
     def working_size(self) -> ResizeSpec:
+        """How images are resized for the network."""
         return ResizeSpec(**self.size)
 
     @property
+    def resolved_settings(self) -> ResolvedSettings:
+        """The settings as a typed record. One that is newer than the model has its default."""
+        return msgspec.convert(self.settings, ResolvedSettings)
+
+    @property
     def digest(self) -> str:
-        """Differs between any two models that could detect differently."""
+        """A hash that differs between any two models that could detect differently."""
         return hashlib.sha256(self.to_json().encode()).hexdigest()
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=1)
+        """Return the text of `model.json`."""
+        return json.dumps(msgspec.to_builtins(self), indent=1)
 
 
 def digests_of(dataset: Dataset) -> list[str]:
+    """Return the short hashes by which a card lists its training images."""
     return sorted({sample.digest[:DIGEST_LENGTH] for sample in dataset.samples if sample.digest})
 
 
 def parse_card(content: object, where: Path) -> ModelCard:
-    """Return the card that some JSON describes, or say what is wrong with it."""
+    """Return the card that parsed JSON of any released format describes, or say what is wrong with it."""
     version = content.get("format") if isinstance(content, dict) else None
     if type(version) is int and version > FORMAT:
         raise RareboxError(f"{where}: is of format {version}, and this release reads up to {FORMAT}. Upgrade rarebox.")
     try:
-        if not isinstance(content, dict) or version != FORMAT:
+        if not isinstance(content, dict) or type(version) is not int or version < 1:
             raise ValueError("it has no known format number")
-        card = ModelCard(**content)
-        if not all(isinstance(name, str) for name in card.classes) or len(set(card.classes)) != len(card.classes):
-            raise ValueError("its classes are not distinct names")
-        for part in (card.counts, card.thresholds):
-            if set(part) != set(card.classes) or not all(0 <= value < 1e12 for value in part.values()):
-                raise ValueError("it needs a count and a threshold for each class")
-        if not all(isinstance(part, dict) for part in (card.settings, card.backbone, card.run, card.checksums)):
-            raise ValueError("one of its parts is not an object")
-    except (ValueError, TypeError, AttributeError) as error:
+        card = msgspec.convert(migrate_card(content), ModelCard)
+        if not sorted(card.classes) == sorted(card.counts) == sorted(card.thresholds):
+            raise ValueError("it needs distinct classes, and a count and a threshold for each")
+    except (msgspec.ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise RareboxError(f"{where}: damaged: {error}. Restore it from a copy.") from error
     return card
 
 
 def read_card(model: Path) -> ModelCard:
+    """Return the card of a model folder, or say why the path is not one."""
     if (model / CARD_FILE).is_file():
         return parse_card(read_json(model / CARD_FILE), model / CARD_FILE)
     if (model / UNFINISHED).is_dir():

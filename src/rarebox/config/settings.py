@@ -1,130 +1,113 @@
-"""Everything that can be set about a training run. `None` leaves a value to the preset, the method or the data."""
+"""Everything that can be set about a training run. "auto" leaves a value to the preset, the method or the data."""
 
 import difflib
-import math
+import re
 import tomllib
-import types
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
+import msgspec
+from msgspec import Meta
+
+from rarebox.config.presets import PRESETS, PresetName
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
 from rarebox.files.parsing import read_text
 
-Preset = Literal["fast", "accurate", "paper"]
 Method = Literal["digeo", "prior", "joint", "tfa", "retentive", "defrcn", "acsl", "mpsr"]
 Centres = Literal["etf", "iterative", "online", "linear", "cosine"]
 Margins = Literal["none", "prior", "learned"]
+Auto = Literal["auto"]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+ShortSide = Annotated[int, Meta(ge=32, le=1333)]
 
 SMALLEST_TILE = 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    preset: Preset = "fast"
+    """What the user asked for. docs/reference.md describes each field."""
+
+    preset: PresetName = "fast"
     method: Method = "digeo"
-    backbone: str | None = None
-    image_size: int | None = None  # the long side
-    tile: int | None = None  # in the image's own pixels; 0 never tiles
-    effort: float = 1.0
-    seed: int = 0
+    backbone: str = "auto"
+    image_size: Annotated[int, Meta(ge=32, le=4096)] | Auto = "auto"  # the long side
+    tile: Annotated[int, Meta(ge=0, le=10**6)] | Auto = "auto"  # in the image's own pixels; 0 never tiles
+    effort: Annotated[float, Meta(ge=1e-4, le=1000)] = 1.0
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
 
     # The method's parts, for ablations.
-    centres: Centres | None = None
-    margins: Margins | None = None
+    centres: Centres | Auto = "auto"
+    margins: Margins | Auto = "auto"
     loss: Literal["cross-entropy", "dot-regression"] = "cross-entropy"
-    repeat_threshold: float | None = None  # 0 turns repeat-factor sampling off
-    background_count: float | None = None
-    background_centres: int = 1
+    repeat_threshold: Fraction | Auto = "auto"  # 0 turns repeat-factor sampling off
+    background_count: Annotated[float, Meta(ge=1e-3, le=1e15)] | Auto = "auto"
+    background_centres: Annotated[int, Meta(ge=1, le=1000)] = 1
     learned_background: bool = False
     shared_feature: bool = False
-    start: Literal["scratch", "base", "prior"] | None = None
+    start: Literal["scratch", "base", "prior"] | Auto = "auto"
     tune_on: Literal["balanced", "full", "novel"] = "balanced"
-    tuning_gradient_scale: float = 0.001  # defrcn: of the head's gradient into the backbone
-    infer_unmarked: bool = True  # fast and accurate: let unmarked objects count for the classes left unlabelled
+    tuning_gradient_scale: Fraction = 0.001  # defrcn: of the head's gradient into the backbone
+    infer_unmarked: bool = True  # frozen presets: whether likely unmarked objects become pseudo-labels
 
     # The schedule: of each stage with the paper preset, and of the proposer with the others.
-    steps: int | None = None
-    rate: float | None = None
-    batch_size: int | None = None
-    warmup_steps: int = 200
-    rate_drops: tuple[float, ...] = (0.6, 0.8)
-    short_sides: tuple[int, int] = (480, 800)  # at an image size of 1333, and in proportion at any other
-    regions_per_image: int = 512  # paper: that teach the head at each step
+    steps: Annotated[int, Meta(ge=1, le=10**8)] | Auto = "auto"
+    rate: Annotated[float, Meta(ge=1e-9, le=1e15)] | Auto = "auto"
+    batch_size: Annotated[int, Meta(ge=1, le=4096)] | Auto = "auto"
+    warmup_steps: Annotated[int, Meta(ge=0, le=10**8)] = 200
+    rate_drops: tuple[Fraction, ...] = (0.6, 0.8)
+    short_sides: tuple[ShortSide, ShortSide] = (480, 800)  # at an image size of 1333, and in proportion at any other
+    regions_per_image: Annotated[int, Meta(ge=4, le=1000)] = 512  # paper: the RoIs sampled for the head
 
     # Prediction.
-    min_score: float | None = None
-    max_detections: int | None = None
+    min_score: Fraction | Auto = "auto"
+    max_detections: Annotated[int, Meta(ge=1, le=1000)] | Auto = "auto"
+
+    def base_steps(self, growth: float = 1.0) -> float:
+        """Return the steps of a stage before the effort applies: those that are set, or the preset's times `growth`."""
+        return PRESETS[self.preset].steps * growth if self.steps == "auto" else self.steps
+
+    def overrides(self) -> dict[str, Any]:
+        """Return the settings that are not at their defaults. A release that adds a setting leaves these the same."""
+        defaults = asdict(Settings()) | dict(PRESETS[self.preset].defaults)
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
 
-_PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m", "rate": 4e-3, "batch_size": 4, "min_score": 1e-3},
-    "accurate": {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m", "rate": 4e-3, "batch_size": 4, "min_score": 1e-3},
-    "paper": {"backbone": "resnet101.a1_in1k", "rate": 0.02, "batch_size": 16, "min_score": 0.05}
-    | {"image_size": 1333, "steps": 20_000, "tile": 0, "max_detections": 100},
-}
-_RANGES: dict[str, tuple[float, float]] = {
-    "image_size": (32, 4096),
-    "effort": (1e-4, 1000),
-    "seed": (0, 2**32 - 1),
-    "repeat_threshold": (0, 1),
-    "background_count": (1e-3, math.inf),
-    "background_centres": (1, 1000),
-    "tuning_gradient_scale": (0, 1),
-    "steps": (1, 10**8),
-    "rate": (1e-9, math.inf),
-    "batch_size": (1, 4096),
-    "warmup_steps": (0, 10**8),
-    "rate_drops": (0, 1),
-    "short_sides": (32, 1333),
-    "regions_per_image": (4, 1000),
-    "min_score": (0, 1),
-    "max_detections": (1, 1000),
-}
+@dataclass(frozen=True, kw_only=True)
+class ResolvedSettings(Settings):
+    """Settings as a model stores them. Only those that differ from stage to stage may still be "auto"."""
 
-
-def _fits(value: object, hint: Any) -> bool:
-    origin, parts = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
-        return any(_fits(value, part) for part in parts)
-    if origin is Literal:
-        return value in parts
-    if origin is tuple:
-        sized = isinstance(value, tuple) and (parts[-1] is ... or len(value) == len(parts))
-        return sized and all(_fits(item, parts[0]) for item in value)  # type: ignore[attr-defined]
-    return type(value) in ((int, float) if hint is float else (hint,))
-
-
-def _in_words(hint: Any) -> str:
-    origin, parts = get_origin(hint), get_args(hint)
-    if origin is Literal:
-        return f"one of {', '.join(parts)}"
-    if origin is tuple:
-        return f"a list of {'' if parts[-1] is ... else f'{len(parts)} whole '}numbers"
-    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    return _in_words(parts[0]) if parts else words[hint]
+    image_size: int
+    tile: int
+    centres: Centres
+    rate: float
+    batch_size: int
+    min_score: float
+    max_detections: int
 
 
 def settings_from(values: Mapping[str, Any], where: str = "settings") -> Settings:
-    """Return checked settings, with the preset's values for those not given."""
-    hints = get_type_hints(Settings)
+    """Return checked settings, with the preset's defaults for those that are missing or None."""
+    hints = get_type_hints(Settings, include_extras=True)
     checked: dict[str, Any] = {}
     for name, value in values.items():
         if name not in hints:
-            close = difflib.get_close_matches(name, [field.name for field in fields(Settings)], n=1)
+            close = difflib.get_close_matches(name, hints, n=1)
             raise RareboxError(f"{where}: no setting is named {name!r}." + "".join(f" Is it {c!r}?" for c in close))
-        value = tuple(value) if isinstance(value, list) else value
-        if not _fits(value, hints[name]):
-            raise RareboxError(f"{where}: {name} is {value!r}, but must be {_in_words(hints[name])}.")
-        low, high = (SMALLEST_TILE, 10**6) if name == "tile" and value else _RANGES.get(name, (None, None))
-        for number in value if isinstance(value, tuple) else [value]:
-            if low is not None and number is not None and not (low <= number <= high and math.isfinite(number)):
-                raise RareboxError(f"{where}: {name} is {value!r}, but must be from {low:g} to {high:g}.")
-        checked[name] = value
+        try:
+            checked |= {} if value is None else {name: msgspec.convert(value, hints[name])}
+        except msgspec.ValidationError as error:
+            words = re.findall(r"'(.+?)'", str(hints[name]))
+            cause = f"must be one of {', '.join(words)}" if words[1:] else f"is not valid: {error}"
+            raise RareboxError(f"{where}: {name} is {value!r}, but {cause}.") from error
     settings = Settings(**checked)
-    return replace(settings, **{k: v for k, v in _PRESETS[settings.preset].items() if getattr(settings, k) is None})
+    if settings.tile != "auto" and 0 < settings.tile < SMALLEST_TILE:
+        raise RareboxError(f"{where}: tile is {settings.tile}, but must be 0, or at least {SMALLEST_TILE}.")
+    return replace(
+        settings, **{k: v for k, v in PRESETS[settings.preset].defaults.items() if getattr(settings, k) == "auto"}
+    )
 
 
 def read_config(config: StrPath | Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""Classification losses, each a mean over regions. R: regions. N: classes plus background, which comes last.
+"""Classification losses, each a mean over RoIs. R: RoIs. N: classes plus background, which comes last.
 
-`targets` are (R, N) shares that sum to 1 in a row: one-hot wherever the labels say what a region is.
+`targets` are (R, N) probabilities that sum to 1 in a row: one-hot wherever the labels say what an RoI is.
 """
 
 import torch
@@ -16,7 +16,7 @@ def margin_loss(logits: Tensor, targets: Tensor, margins: Tensor) -> Tensor:
 
 
 def distillation_targets(targets: Tensor, teacher_logits: Tensor, teacher_margins: Tensor) -> Tensor:
-    """Return the (R, N) mean of the labels and the teacher's beliefs. With them, `margin_loss` is Eq. 4."""
+    """Return the (R, N) mean of the labels and the teacher's probabilities. With them, `margin_loss` is Eq. 4."""
     return (targets + (teacher_logits - teacher_margins).softmax(dim=1)) / 2
 
 
@@ -25,12 +25,14 @@ def dot_regression_loss(cosines: Tensor, targets: Tensor) -> Tensor:
     return (targets * (cosines - 1).square()).sum(dim=1).mean() / 2
 
 
-def acsl_loss(logits: Tensor, targets: Tensor, background_rates: Tensor) -> Tensor:
+def acsl_loss(
+    logits: Tensor, targets: Tensor, background_rates: Tensor, generator: torch.Generator | None = None
+) -> Tensor:
     """Return the adaptive class suppression loss, a sigmoid loss that spares rare classes.
 
-    `background_rates` are the (N,) shares of background regions that count against each class.
+    `background_rates` are the (N,) fractions of background RoIs that count against each class.
     """
-    drawn = torch.rand(len(logits), 1, device=logits.device) < background_rates
+    drawn = torch.rand(len(logits), 1, device=logits.device, generator=generator) < background_rates
     confused = logits.detach().sigmoid() >= ACSL_CONFUSION
     counted = torch.where(targets[:, -1:] > 0.5, drawn, confused) | (targets > 0)
     return (F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * counted).sum(dim=1).mean()

@@ -1,80 +1,98 @@
-"""A preset's parts, put together."""
+"""Builds the modules that a model card describes."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from rarebox.config.methods import centres_of
-from rarebox.config.settings import Settings
-from rarebox.data.transforms import ResizeSpec
-from rarebox.model.detector import Detector, PostprocessConfig
-from rarebox.model.incremental_head import HIDDEN_WIDTH, IncrementalHead, small_trunk
+from rarebox.config.architecture import Architecture, RCNNArchitecture, ViTArchitecture
+from rarebox.config.model_card import ModelCard
+from rarebox.config.settings import ResolvedSettings
+from rarebox.model.detector import Detector
+from rarebox.model.incremental_head import IncrementalHead
+from rarebox.model.nms import PostprocessConfig
 from rarebox.model.pretrained import create_network
 from rarebox.model.rcnn.fpn import ResNetFPN, c2_xavier_fill
 from rarebox.model.rcnn.resnet import FrozenNormResNet
-from rarebox.model.rcnn.roi_align import POOLED_WIDTH, MultiScaleRoIAlign
-from rarebox.model.rcnn.rpn import PROPOSALS, RPN
-from rarebox.model.roi_head import Classifier, RoIHead
+from rarebox.model.rcnn.roi_align import MultiScaleRoIAlign
+from rarebox.model.rcnn.rpn import RPN
+from rarebox.model.roi_head import Classifier, RoIHead, mlp_trunk
 from rarebox.model.vit.backbone import FrozenViT
 from rarebox.model.vit.dense_proposer import DenseProposer
 from rarebox.model.vit.roi_pool import MeanRoIPooler
 
-TRUNK_WIDTH = 1024  # of the paper's head
+ViTDetector = Detector[FrozenViT, DenseProposer, MeanRoIPooler]
+FasterRCNN = Detector[ResNetFPN, RPN, MultiScaleRoIAlign]
 
-FRAGMENTS = 0.55  # see `suppress`
+
+def _head(settings: ResolvedSettings, classes: int, trunk: nn.Sequential, dim: int, **options: Any) -> RoIHead:
+    backgrounds, learned = settings.background_centres, settings.learned_background
+    classifier = Classifier(dim, classes, settings.centres, backgrounds=backgrounds, learned_background=learned)
+    sigmoid = settings.method == "acsl"
+    return RoIHead(trunk, dim, classifier, shared_feature=settings.shared_feature, sigmoid=sigmoid, **options)
 
 
-def build_head(settings: Settings, classes: int, trunk: nn.Sequential, width: int) -> RoIHead:
-    paper = settings.preset == "paper"
-    classifier = Classifier(
-        width,
-        classes,
-        centres_of(settings),
-        backgrounds=settings.background_centres,
-        learned_background=settings.learned_background,
+def _vit_backbone(spec: ViTArchitecture, description: dict[str, Any], weights: Path | None) -> FrozenViT:
+    return FrozenViT(create_network(description["architecture"], weights, any_size=True), description, spec)
+
+
+def _vit_detector(spec: ViTArchitecture, settings: ResolvedSettings, classes: int, vit: FrozenViT) -> ViTDetector:
+    dim, proposals = vit.dim * len(vit.blocks), max(settings.max_detections, spec.min_proposals)
+    pooler = MeanRoIPooler(dim, vit.patch, spec)
+    head = _head(settings, classes, mlp_trunk(pooler.whitening.out_dim, spec.head_dim), spec.head_dim)
+    limits = spec.nms_iou, spec.containment_penalty, settings.min_score, settings.max_detections
+    proposer = DenseProposer(dim, vit.patch, spec)
+    return Detector(vit, proposer, pooler, head, PostprocessConfig(proposals, 3 * proposals, *limits))
+
+
+def _rcnn_backbone(spec: RCNNArchitecture, description: dict[str, Any], weights: Path | None) -> ResNetFPN:
+    resnet = FrozenNormResNet(create_network(description["architecture"], weights), description)
+    backbone = ResNetFPN(resnet, spec.fpn_channels)
+    if weights is not None:
+        backbone.calibrate()
+    return backbone
+
+
+def _faster_rcnn(spec: RCNNArchitecture, settings: ResolvedSettings, classes: int, backbone: ResNetFPN) -> FasterRCNN:
+    dims, decoupled = (spec.roi_bins**2 * spec.fpn_channels, spec.head_dim), settings.method == "defrcn"
+    first, second = (c2_xavier_fill(nn.Linear(dim, spec.head_dim)) for dim in dims)
+    trunk = nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+    head = _head(settings, classes, trunk, spec.head_dim, boxes_by_class=True, embed_layers=len(trunk))
+    candidates = min(max(2000, 10 * settings.max_detections), 4000)
+    limits = PostprocessConfig(
+        spec.proposals, candidates, spec.nms_iou, 0.0, settings.min_score, settings.max_detections
     )
-    return RoIHead(
-        trunk,
-        width,
-        classifier,
-        boxes_by_class=paper,
-        embed_layers=len(trunk) if paper else 0,
-        shared_feature=settings.shared_feature,
-        sigmoid=settings.method == "acsl",
+    return Detector(
+        backbone, RPN(spec, decoupled=decoupled), MultiScaleRoIAlign(spec, decoupled=decoupled), head, limits
     )
 
 
-def build_detector(settings: Settings, classes: int, backbone: dict[str, Any], weights: Path | None) -> Detector:
-    """Return an untrained detector. Without `weights`, its backbone is random too."""
-    assert settings.min_score is not None and settings.max_detections is not None
-    most, network = settings.max_detections, create_network(backbone["architecture"], weights)
-    if settings.preset == "paper":
-        pyramid, decoupled = ResNetFPN(FrozenNormResNet(network, backbone)), settings.method == "defrcn"
-        if weights is not None:
-            pyramid.calibrate()
-        first, second = (c2_xavier_fill(nn.Linear(width, TRUNK_WIDTH)) for width in (POOLED_WIDTH, TRUNK_WIDTH))
-        head = build_head(settings, classes, nn.Sequential(first, nn.ReLU(), second, nn.ReLU()), TRUNK_WIDTH)
-        selection = PostprocessConfig(PROPOSALS, min(max(2000, 10 * most), 4000), 0.0, settings.min_score, most)
-        return Detector(pyramid, RPN(decoupled=decoupled), MultiScaleRoIAlign(decoupled=decoupled), head, selection)
-    vit = FrozenViT(network, backbone)
-    width = vit.width * len(vit.blocks)
-    pooler = MeanRoIPooler(width, vit.patch)
-    head = build_head(settings, classes, small_trunk(pooler.whitening.width), HIDDEN_WIDTH)
-    selection = PostprocessConfig(max(most, 100), 3 * max(most, 100), FRAGMENTS, settings.min_score, most)
-    return Detector(vit, DenseProposer(width, vit.patch), pooler, head, selection)
+_BUILDERS: dict[type, tuple[Callable, Callable]] = {
+    ViTArchitecture: (_vit_backbone, _vit_detector),
+    RCNNArchitecture: (_rcnn_backbone, _faster_rcnn),
+}
 
 
-def build_incremental_head(detector: Detector, trained: int, added: list[int]) -> IncrementalHead:
-    """Return an untrained addition for the classes with those numbers."""
-    if isinstance(detector.proposer, DenseProposer):
-        finder = detector.proposer.tunable_copy() if added else None
-        return IncrementalHead(detector.pooler.whitening.width, trained, added, finder)
-    return IncrementalHead(detector.head.width, trained, added, None)
+def build_backbone(spec: Architecture, description: dict[str, Any], weights: Path | None) -> Any:
+    """Return the `Backbone` that `describe_backbone` described, with random weights if none are given."""
+    return _BUILDERS[type(spec)][0](spec, description, weights)
 
 
-def working_size(settings: Settings, detector: Detector) -> ResizeSpec:
-    assert settings.image_size is not None
-    if settings.preset == "paper":
-        return ResizeSpec(settings.image_size, round(settings.image_size * 800 / 1333))
-    return ResizeSpec(settings.image_size, multiple=detector.backbone.patch)
+def build_detector(card: ModelCard, backbone: Any) -> Detector:
+    """Return an untrained detector on that backbone, with every head that the card lists."""
+    spec = card.architecture
+    detector = _BUILDERS[type(spec)][1](spec, card.resolved_settings, card.trained_classes, backbone)
+    if spec.has_base_head:
+        detector.add_retentive_head()
+    if spec.has_incremental_head:
+        reset_incremental_parts(detector, card)
+    return detector
+
+
+def reset_incremental_parts(detector: Detector, card: ModelCard) -> IncrementalHead:
+    """Give the detector an untrained incremental head and novel proposer for the card's added classes."""
+    added, dims = [*map(card.classes.index, card.added)], (detector.head.embed_dim, card.architecture.incremental_dim)
+    detector.proposer.reset_novel_proposer(bool(added))
+    detector.incremental_head = IncrementalHead(*dims, card.trained_classes, added).to(detector.device)
+    return detector.incremental_head

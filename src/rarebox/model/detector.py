@@ -1,87 +1,81 @@
-"""The whole pipeline, the same for every preset. B: images. K: regions. C: classes.
+"""The detection pipeline, the same for every preset. B: images. K: RoIs. C: classes.
 
 Nothing here branches on a tensor's values and every count is fixed, so that it exports to ONNX.
 """
 
 import copy
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from rarebox.model.box_ops import apply_deltas, clip_boxes
 from rarebox.model.incremental_head import IncrementalHead
-from rarebox.model.nms import PaddedDetections, batched_nms, candidates
+from rarebox.model.interfaces import Backbone, Pooler, Proposer
+from rarebox.model.nms import PaddedDetections, PostprocessConfig, batched_nms, top_candidates
 from rarebox.model.roi_head import RoIHead
 
-RETAINED_BONUS = 0.1
+BASE_HEAD_BONUS = 0.1  # Retentive R-CNN: how much the base head's boxes are preferred in NMS
+
+BackboneT = TypeVar("BackboneT", bound=Backbone)
+ProposerT = TypeVar("ProposerT", bound=Proposer)
+PoolerT = TypeVar("PoolerT", bound=Pooler)
 
 
-@dataclass(frozen=True)
-class PostprocessConfig:
-    proposals: int
-    candidates: int  # pairs of region and class that enter NMS
-    fragments: float  # see `suppress`
-    min_score: float
-    detections: int
+class Detector(nn.Module, Generic[BackboneT, ProposerT, PoolerT]):
+    """A two-stage detector: backbone, proposer, RoI pooling, RoI heads and NMS."""
 
-
-class Detector(nn.Module):
-    """The backbone and the proposer differ between presets, and so does the pooler that joins them to the head.
-
-    `backbone(pixels)` gives features of any form. `proposer.find(features, size_hw, count, finder)` gives (B, K, 4)
-    boxes and (B, K) factors for their scores. `pooler(features, boxes)` gives the head's (B, K, D) input.
-    """
-
-    def __init__(self, backbone: Any, proposer: Any, pooler: Any, head: RoIHead, selection: PostprocessConfig) -> None:
+    def __init__(
+        self, backbone: BackboneT, proposer: ProposerT, pooler: PoolerT, head: RoIHead, postprocess: PostprocessConfig
+    ) -> None:
         super().__init__()
         self.backbone, self.proposer, self.pooler, self.head = backbone, proposer, pooler, head
-        self.selection = selection
-        self.retained: RoIHead | None = None
-        self.addition: IncrementalHead | None = None
+        self.postprocess = postprocess
+        self.base_head: RoIHead | None = None
+        self.incremental_head: IncrementalHead | None = None
 
-    def retain(self) -> nn.Module:
-        """Keep the head as it is beside the one to be tuned, and return the new objectness layer (Retentive R-CNN)."""
-        self.retained = copy.deepcopy(self.head)
-        layer: nn.Module = self.proposer.copy_objectness()
-        return layer
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self.head.box.weight.device
+
+    def add_retentive_head(self) -> nn.Module:
+        """Keep a frozen copy of the head, as Retentive R-CNN does, and return the proposer's new objectness layer."""
+        self.base_head = copy.deepcopy(self.head)
+        return self.proposer.add_tuned_objectness()
 
     def forward(self, pixels: Tensor) -> PaddedDetections:
         """Detect in (B, H, W, 3) pixels from 0 to 255."""
         return self.detect(self.backbone(pixels), (pixels.shape[1], pixels.shape[2]))
 
     def detect(self, features: Any, size_hw: tuple[int, int]) -> PaddedDetections:
-        return self.judge(*self.regions(features, size_hw), size_hw)
+        """Detect in the backbone's features of images of that size."""
+        boxes, objectness = self.proposer.propose(features, size_hw, self.postprocess.proposals)
+        return self.predict_from_rois(boxes, objectness, self.pooler(features, boxes), size_hw)
 
-    def regions(self, features: Any, size_hw: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the proposals' boxes, their (B, K, 1) objectness and their pooled features."""
-        finder = self.addition.finder if self.addition else None
-        boxes, objectness = self.proposer.find(features, size_hw, self.selection.proposals, finder)
-        return boxes, objectness[..., None], self.pooler(features, boxes)
+    def predict_from_rois(
+        self, boxes: Tensor, objectness: Tensor, pooled: Tensor, size_hw: tuple[int, int]
+    ) -> PaddedDetections:
+        """Classify and regress (B, K) RoIs with every head, and merge the heads' boxes in one NMS."""
+        config, own = self.postprocess, self.postprocess.proposals
+        boxes, objectness = boxes[:, :, None], objectness[..., None]
+        added = self.incremental_head(self.head.embed(pooled)) if self.incremental_head else None
+        factors = (objectness if added is None else objectness * added.base_score_scale)[:, :own]
 
-    def judge(self, boxes: Tensor, objectness: Tensor, pooled: Tensor, size_hw: tuple[int, int]) -> PaddedDetections:
-        selection, own = self.selection, self.selection.proposals
-        added = self.addition(self.head.describe(pooled)) if self.addition else None
-
-        lists, ranks = [], []
-        for head in filter(None, (self.head, self.retained)):
+        def candidates(head: RoIHead) -> PaddedDetections:
             output = head(pooled[:, :own])
-            placed, scores = apply_deltas(boxes[:, :own, None], output.deltas), head.probabilities(output.logits)
-            if added is not None:
-                scores = scores * added.left[:, :own]
-            lists.append(candidates(placed, scores * objectness[:, :own], selection.candidates))
-            ranks.append(lists[-1].scores + RETAINED_BONUS * (head is self.retained))
-        if added is not None:
-            placed = apply_deltas(boxes[:, :, None], added.deltas)
-            lists.append(candidates(placed, added.scores * objectness, selection.candidates))
-            ranks.append(lists[-1].scores)
+            scores = head.probabilities(output.logits) * factors
+            return top_candidates(apply_deltas(boxes[:, :own], output.deltas), scores, config.candidates)
 
-        placed, scores, classes = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))
+        lists = [(candidates(self.head), 0.0)]
+        if self.base_head is not None:
+            lists.append((candidates(self.base_head), BASE_HEAD_BONUS))
+        if added is not None:
+            lists.append(
+                (top_candidates(apply_deltas(boxes, added.deltas), added.scores * objectness, config.candidates), 0.0)
+            )
+        boxes, scores, classes = (torch.cat(parts, dim=1) for parts in zip(*(one for one, _ in lists), strict=True))
+        priority = torch.cat([one.scores + bonus for one, bonus in lists], dim=1)
         return batched_nms(
-            PaddedDetections(clip_boxes(placed, size_hw[1], size_hw[0]), scores, classes),
-            torch.cat(ranks, dim=1),
-            fragments=selection.fragments,
-            min_score=selection.min_score,
-            count=selection.detections,
+            PaddedDetections(clip_boxes(boxes, size_hw[1], size_hw[0]), scores, classes), priority, config
         )

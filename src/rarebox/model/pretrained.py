@@ -1,17 +1,35 @@
 """Pretrained timm networks, from the model hub or from a folder. Only safetensors files are ever read."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from rarebox.errors import RareboxError
 
-WEIGHTS_FILE = "model.safetensors"
+HUB_WEIGHTS_FILE = "model.safetensors"
+
+
+class Normalise(nn.Module):
+    """The input normalisation of a pretrained network, as `describe_backbone` gives it."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(description["mean"]))
+        self.register_buffer("std", 255 * torch.tensor(description["std"]))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """Return (B, 3, H, W) floats for (B, H, W, 3) pixels from 0 to 255."""
+        return ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
 
 
 def describe_backbone(name: str) -> dict[str, Any]:
@@ -38,13 +56,13 @@ def describe_backbone(name: str) -> dict[str, Any]:
 def weights_path(name: str) -> Path:
     """Return the backbone's weights file, downloaded on first use."""
     if (Path(name) / "config.json").is_file():
-        return Path(name) / WEIGHTS_FILE
+        return Path(name) / HUB_WEIGHTS_FILE
     known = timm.models.get_pretrained_cfg(name)
     assert known is not None and known.hf_hub_id is not None
-    if isinstance(cached := try_to_load_from_cache(known.hf_hub_id, WEIGHTS_FILE), str):
+    if isinstance(cached := try_to_load_from_cache(known.hf_hub_id, HUB_WEIGHTS_FILE), str):
         return Path(cached)
     try:
-        return Path(hf_hub_download(known.hf_hub_id, WEIGHTS_FILE))
+        return Path(hf_hub_download(known.hf_hub_id, HUB_WEIGHTS_FILE))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise RareboxError(
             f"{known.hf_hub_id}: the weights cannot be downloaded from huggingface.co ({type(error).__name__}). "
@@ -52,14 +70,19 @@ def weights_path(name: str) -> Path:
         ) from error
 
 
-def create_network(architecture: str, weights: Path | None, **options: Any) -> nn.Module:
-    """Return a timm network without its classifier, with random weights if none are given."""
+def create_network(architecture: str, weights: Path | None, *, any_size: bool = False) -> nn.Module:
+    """Return a timm network without its classifier, with random weights if none are given.
+
+    `any_size` asks a vision transformer to resample its position embedding for each input.
+    """
     if ":" in architecture or not timm.is_model(architecture):
         raise RareboxError(f"backbone {architecture}: timm {timm.__version__} has no such architecture.")
     overlay = {"file": str(weights), "custom_load": False} if weights else None
+    options: dict[str, Any] = {"pretrained": weights is not None, "pretrained_cfg_overlay": overlay, "num_classes": 0}
     try:
-        return timm.create_model(
-            architecture, pretrained=weights is not None, pretrained_cfg_overlay=overlay, num_classes=0, **options
-        )
+        if any_size:
+            with suppress(TypeError):  # a network without this option is refused by the caller, which knows the preset
+                return timm.create_model(architecture, dynamic_img_size=True, **options)
+        return timm.create_model(architecture, **options)
     except (OSError, SafetensorError, RuntimeError) as error:
         raise RareboxError(f"{weights}: not the weights of {architecture}: {str(error).splitlines()[0]}") from error

@@ -1,4 +1,7 @@
-"""The region head. R: regions. C: classes. N: classes plus background, which comes last."""
+"""The RoI head: DiGeo's projector and class centres, and box regression.
+
+R: RoIs. D: feature dimensions. C: classes. N: classes plus background, which comes last.
+"""
 
 from typing import NamedTuple
 
@@ -11,67 +14,76 @@ from rarebox.geometry.centres import iterative_etf, simplex_etf
 from rarebox.geometry.statistics import cosines
 
 COSINE_SCALE = 20.0
-UNKNOWN_LOGIT = -1e4
+UNSEEN_LOGIT = -1e4
 
 
 class HeadOutput(NamedTuple):
+    """What the head makes of each RoI."""
+
     logits: Tensor  # (R, N), without margins
     deltas: Tensor  # (R, 1 or C, 4)
     projected: Tensor  # (R, D)
 
 
-class Projector(nn.Module):
-    """x + Mx. It frees x from the positive corner that a ReLU leaves it in, and widens it if the centres need that."""
+def mlp_trunk(dim: int, hidden_dim: int) -> nn.Sequential:
+    """Return the one hidden layer of a head on frozen features."""
+    return nn.Sequential(nn.Linear(dim, hidden_dim), nn.ReLU())
 
-    def __init__(self, width: int, wider: int) -> None:
+
+class Projector(nn.Module):
+    """The residual map x + Mx. It lets features that a ReLU made positive point any way, in `out_dim` dimensions."""
+
+    def __init__(self, dim: int, out_dim: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(0.01 * torch.randn(wider, width))
+        self.weight = nn.Parameter(0.01 * torch.randn(out_dim, dim))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Return (R, out_dim) for (R, dim)."""
         return F.pad(x, (0, self.weight.shape[0] - self.weight.shape[1])) + F.linear(x, self.weight)
 
 
 class Classifier(nn.Module):
-    """A projector and class centres. Fixed centres are buffers, so no optimiser can move them."""
+    """A projector and class centres: a fixed simplex ETF, or learned weights. Fixed centres are buffers."""
 
     fixed: Tensor
-    unknown: Tensor
+    unseen_mask: Tensor  # (N,) classes that no stage has trained yet, as the novel ones are in a base detector
 
     def __init__(
-        self, width: int, classes: int, kind: Centres, *, backgrounds: int = 1, learned_background: bool = False
+        self, dim: int, classes: int, kind: Centres, *, backgrounds: int = 1, learned_background: bool = False
     ) -> None:
         super().__init__()
         self.classes, self.kind = classes, kind
         count = classes + backgrounds
-        wider = max(width, -(-count // 256) * 256) if count > width else width
-        self.projector = nn.Identity() if kind in ("linear", "cosine") else Projector(width, wider)
+        out_dim = max(dim, -(-count // 256) * 256) if count > dim else dim
+        self.projector = nn.Identity() if kind in ("linear", "cosine") else Projector(dim, out_dim)
         fixed = 0 if kind not in ("etf", "iterative") else classes if learned_background else count
         if fixed < 2:
-            centres = torch.eye(fixed, width if kind in ("linear", "cosine") else wider)
+            centres = torch.eye(fixed, dim if kind in ("linear", "cosine") else out_dim)
         elif kind == "iterative":
-            centres = F.pad(iterative_etf(fixed, fixed - 1), (0, wider - fixed + 1))
+            centres = F.pad(iterative_etf(fixed, fixed - 1), (0, out_dim - fixed + 1))
         else:
-            centres = simplex_etf(fixed, wider)
+            centres = simplex_etf(fixed, out_dim)
         self.register_buffer("fixed", centres)
         self.learned = nn.Parameter(0.01 * torch.randn(count - fixed, centres.shape[1]))
         self.bias = nn.Parameter(torch.zeros(count)) if kind == "linear" else None
-        # Classes that no stage has shown yet, as the novel ones are to a base detector.
-        self.register_buffer("unknown", torch.zeros(classes + 1, dtype=torch.bool))
+        self.register_buffer("unseen_mask", torch.zeros(classes + 1, dtype=torch.bool))
 
     @property
     def centres(self) -> Tensor:
+        """The centre of each class, and then those of background."""
         return torch.cat([self.fixed, F.normalize(self.learned) if self.kind == "online" else self.learned])
 
-    def one_background(self, by_centre: Tensor) -> Tensor:
+    def merge_backgrounds(self, by_centre: Tensor) -> Tensor:
         """Return (R, N) values from one for each centre: of several backgrounds, the largest counts."""
         return torch.cat([by_centre[..., : self.classes], by_centre[..., self.classes :].amax(-1, keepdim=True)], -1)
 
     def forward(self, projected: Tensor) -> Tensor:
+        """Return the (R, N) logits of projected features."""
         if self.kind == "cosine":
             logits = COSINE_SCALE * cosines(projected, self.centres)
         else:
             logits = F.linear(projected, self.centres, self.bias)
-        return self.one_background(logits.float()).masked_fill(self.unknown, UNKNOWN_LOGIT)
+        return self.merge_backgrounds(logits.float()).masked_fill(self.unseen_mask, UNSEEN_LOGIT)
 
 
 class RoIHead(nn.Module):
@@ -80,7 +92,7 @@ class RoIHead(nn.Module):
     def __init__(
         self,
         trunk: nn.Sequential,
-        width: int,
+        dim: int,
         classifier: Classifier,
         *,
         boxes_by_class: bool = False,
@@ -89,27 +101,29 @@ class RoIHead(nn.Module):
         sigmoid: bool = False,
     ) -> None:
         super().__init__()
-        self.trunk, self.width, self.classifier = trunk, width, classifier
+        self.trunk, self.classifier, self.embed_layers = trunk, classifier, embed_layers
         self.shared_feature, self.sigmoid = shared_feature, sigmoid
-        self.embed_layers = embed_layers
-        self.dropout = nn.Dropout(0.0)
-        reads = classifier.fixed.shape[1] if shared_feature else width
-        self.box = nn.Linear(reads, 4 * (classifier.classes if boxes_by_class else 1))
+        self.embed_dim: int = dim if embed_layers else next(trunk.parameters()).shape[1]
+        box_dim = classifier.fixed.shape[1] if shared_feature else dim
+        self.box = nn.Linear(box_dim, 4 * (classifier.classes if boxes_by_class else 1))
         nn.init.normal_(self.box.weight, std=0.001)
         nn.init.zeros_(self.box.bias)
 
-    def forward(self, features: Tensor) -> HeadOutput:
+    def forward(self, features: Tensor, dropout: float = 0.0, generator: torch.Generator | None = None) -> HeadOutput:
+        """Take pooled features. `dropout` applies before the classifier alone, as in DeFRCN."""
         x = self.trunk(features)
-        projected = self.classifier.projector(self.dropout(x))
+        kept = x * torch.empty_like(x).bernoulli_(1 - dropout, generator=generator) / (1 - dropout) if dropout else x
+        projected = self.classifier.projector(kept)
         deltas = self.box(projected if self.shared_feature else x).float().unflatten(-1, (-1, 4))
         return HeadOutput(self.classifier(projected), deltas, projected)
 
-    def describe(self, features: Tensor) -> Tensor:
-        """Return a short vector for each region, which is what a model remembers of it."""
+    def embed(self, features: Tensor) -> Tensor:
+        """Return the short vector for each RoI that the replay buffer stores: the trunk's first `embed_layers`."""
         return self.trunk[: self.embed_layers](features).float()
 
-    def project(self, described: Tensor) -> Tensor:
-        return self.classifier.projector(self.trunk[self.embed_layers :](described))
+    def project(self, embeddings: Tensor) -> Tensor:
+        """Return the classifier's input for the output of `embed`."""
+        return self.classifier.projector(self.trunk[self.embed_layers :](embeddings))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return (R, C) scores. No margin applies here."""

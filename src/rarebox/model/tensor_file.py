@@ -1,4 +1,4 @@
-"""Safetensors files that show their own damage."""
+"""Safetensors files with a checksum, so that damage is noticed when they are read."""
 
 import zlib
 from collections.abc import Mapping
@@ -40,6 +40,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], *, durable: bool = 
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Return a file's tensors, or refuse it if it is missing or damaged."""
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
@@ -51,5 +52,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def stored_checksum(path: Path) -> int:
+    """Return the checksum in a file without reading its other tensors."""
     with safe_open(path, "pt") as file:
         return int(file.get_tensor(CHECKSUM))

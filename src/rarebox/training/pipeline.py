@@ -1,106 +1,123 @@
-"""From labelled images to a model folder: the stages of a method, then everything that the folder records."""
+"""From labelled images to a model: `run_stages` trains in memory, and `train_model` adds the model's folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
-from rarebox.config.methods import stages_of
+from rarebox.config.methods import Stage, stages_of
 from rarebox.config.model_card import GEOMETRY_FILE, ModelCard, digests_of
+from rarebox.config.presets import PRESETS
 from rarebox.config.settings import Settings
 from rarebox.data.dataset import Dataset
 from rarebox.evaluation.metrics import as_text, evaluate
 from rarebox.files.atomic import atomic_file
-from rarebox.model.build import build_detector, working_size
+from rarebox.inference.torch_backend import as_model
+from rarebox.model.build import build_backbone, build_detector
 from rarebox.model.detector import Detector
-from rarebox.model.device import choose_device
+from rarebox.model.device import choose_device, default_torch_state, seeded_init
+from rarebox.model.incremental_head import BACKGROUND
 from rarebox.model.pretrained import describe_backbone, weights_path
-from rarebox.model.serialization import as_model, save_model
+from rarebox.model.serialization import save_model
 from rarebox.progress import log
-from rarebox.training.auto_config import auto_image_size, auto_max_detections
+from rarebox.training.auto_config import resolve
 from rarebox.training.diagnostics import geometry_of
 from rarebox.training.engine import distributed
-from rarebox.training.engine.run_dir import RunDir, open_run
-from rarebox.training.roi.criterion import ClassCounts
-from rarebox.training.roi.replay import BACKGROUND, ReplayBuffer, relabelled
+from rarebox.training.engine.checkpoints import open_run_dir
+from rarebox.training.engine.run import Run
+from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
+from rarebox.training.roi.replay import LabelStore, ReplayBuffer, relabelled
 from rarebox.training.subsets import novel_classes, subset
-from rarebox.training.trainer import trainer_for
+from rarebox.training.trainer import Trainer, trainer_for
 from rarebox.training.validation import default_thresholds, detect_sharded, validated_thresholds
 
 
-def init_model(
-    dataset: Dataset, settings: Settings, description: Mapping[str, Any]
-) -> tuple[ModelCard, Settings, Detector]:
-    """Return a new detector on its pretrained backbone, its card, and the settings with the sizes filled in."""
-    assert settings.backbone is not None
-    backbone, weights = describe_backbone(settings.backbone), weights_path(settings.backbone)
-    settings = auto_max_detections(settings, dataset)
-    torch.manual_seed(settings.seed)
-    detector = build_detector(settings, len(dataset.classes), backbone, weights)
-    if settings.preset != "paper":
-        settings = auto_image_size(settings, dataset, detector.backbone.patch)
-    card = ModelCard(
-        classes=list(dataset.classes),
-        counts=dataset.box_counts(),
-        thresholds=default_thresholds(dataset.box_counts(), settings.preset),
-        settings=json.loads(json.dumps(asdict(settings))),
-        backbone=backbone,
-        size=asdict(working_size(settings, detector)),
-        trained_classes=len(dataset.classes),
-        run=dict(description),
-        image_digests=digests_of(dataset),
-    )
-    return card, settings, detector
+def init_model(dataset: Dataset, settings: Settings) -> tuple[ModelCard, Detector]:
+    """Return the card of a new model for that data, and its untrained detector on the pretrained backbone."""
+    architecture, description = PRESETS[settings.preset].architecture, describe_backbone(settings.backbone)
+    weights = weights_path(settings.backbone)
+    with seeded_init(settings.seed):
+        backbone = build_backbone(architecture, description, weights)
+        resolved, size = resolve(settings, dataset, backbone.size_multiple)
+        card = ModelCard(
+            classes=list(dataset.classes),
+            counts=dataset.box_counts(),
+            thresholds=default_thresholds(dataset.box_counts(), settings.preset),
+            settings=json.loads(json.dumps(asdict(resolved))),
+            backbone=description,
+            size=asdict(size),
+            trained_classes=len(dataset.classes),
+            image_digests=digests_of(dataset),
+            architecture=architecture,
+        )
+        return card, build_detector(card, backbone)
 
 
-def count_classes(dataset: Dataset, settings: Settings, background_share: float) -> ClassCounts:
-    return ClassCounts.of(dataset, settings.background_count or background_share * sum(dataset.box_counts().values()))
+def count_classes(dataset: Dataset, settings: Settings) -> ClassCounts:
+    """Return the class counts from which the margins follow, with background's pseudo-count."""
+    usual = PRESETS[settings.preset].background_share * sum(dataset.box_counts().values())
+    return ClassCounts.of(dataset, usual if settings.background_count == "auto" else settings.background_count)
 
 
-def _validate(card: ModelCard, detector: Detector, held_out: Dataset, stage: str, run: RunDir) -> ModelCard:
+def run_stages(trainer: Trainer, dataset: Dataset, settings: Settings) -> Iterator[tuple[Stage, HeadCriterion]]:
+    """Train each stage of the method in turn, and yield it with its criterion when it has ended."""
+    for stage in stages_of(settings):
+        data = subset(dataset, stage.data, novel_classes(dataset), settings.seed)
+        yield stage, trainer.train(stage, data, count_classes(data, settings))
+
+
+def _validate(card: ModelCard, detector: Detector, held_out: Dataset, stage: str, run: Run) -> ModelCard:
     """Log the scores on held-out data, and return the card with the thresholds that suit it."""
     found = detect_sharded(as_model(card, detector), held_out)
     scores = evaluate(held_out, found, novel=card.novel).to_dict()
-    run.truncate_log(f"{stage} validation", -1)
-    run.log_metrics(f"{stage} validation", 0, "val", scores)
+    run.store.truncate_log(f"{stage} validation", -1)
+    run.store.log_metrics(f"{stage} validation", 0, "val", scores)
     figures = (f"{group} {as_text(scores[group]['AP50'])}" for group in ("base", "novel", "all"))
     log.info(f"AP50 on --val after {stage}: {', '.join(figures)}")
     return replace(card, thresholds=validated_thresholds(card.thresholds, card.novel, held_out, found))
 
 
+@default_torch_state()
 def train_model(
     dataset: Dataset,
     held_out: Dataset | None,
     settings: Settings,
     out: Path,
-    description: Mapping[str, Any],
+    fingerprint: Mapping[str, Any],
     *,
     tensorboard: bool,
 ) -> None:
-    device, novel, stages = choose_device(), novel_classes(dataset), stages_of(settings)
-    parts = {stage.data: subset(dataset, stage.data, novel, settings.seed) for stage in stages}
-    with distributed.process_group(device), torch.random.fork_rng(devices=[]):
+    """Train a model into the folder `out`, or continue the run with that fingerprint there."""
+    device, stages = choose_device(), stages_of(settings)
+    for stage in stages:  # data that a stage cannot use is refused before any time is spent
+        subset(dataset, stage.data, novel_classes(dataset), settings.seed)
+    with distributed.process_group(device):
         with distributed.barrier_on_error():
-            card, settings, detector = init_model(dataset, settings, description)
-        tiles = f", in tiles of {settings.tile} pixels" if settings.tile else ""
-        log.info(f"Training {settings.method} on {device.type} at an image size of {settings.image_size}{tiles}.")
-        with open_run(out, description, settings.seed, tensorboard=tensorboard) as run:
-            trainer = trainer_for(detector.to(device), settings, dataset.classes, novel, run)
-            for stage in stages:
-                counts = count_classes(parts[stage.data], settings, trainer.background_share)
-                objective = trainer.train(stage, parts[stage.data], counts)
+            card, detector = init_model(dataset, settings)
+        tiles = f", in tiles of {card.settings['tile']} pixels" if card.settings["tile"] else ""
+        log.info(
+            f"Training {settings.method} on {device.type} at an image size of {card.settings['image_size']}{tiles}."
+        )
+        with open_run_dir(out, fingerprint, tensorboard=tensorboard) as store:
+            run = Run(settings.seed, device, store)
+            trainer = trainer_for(detector.to(device), card, run)
+            for stage, criterion in run_stages(trainer, dataset, settings):  # noqa: B007, the last criterion is kept
                 # A frozen preset's stages take seconds, and validating takes a pass of the backbone.
-                if held_out is not None and (stage is stages[-1] or settings.preset == "paper"):
+                if held_out is not None and (stage == stages[-1] or not PRESETS[settings.preset].frozen):
                     card = _validate(card, detector, held_out, stage.name, run)
-            survey = trainer.survey(dataset)
+            rois = trainer.extract_rois(dataset)
             with distributed.barrier_on_error():
                 if distributed.rank() == 0:
-                    counts = count_classes(dataset, settings, trainer.background_share)
+                    geometry = geometry_of(criterion, rois.table, count_classes(dataset, settings), card.classes)
                     with atomic_file(out / GEOMETRY_FILE) as draft:
-                        draft.write_text(json.dumps(geometry_of(objective, survey.table, counts, dataset.classes)))
-                    known = survey.known(torch.tensor([name in novel for name in dataset.classes]))
-                    outcomes = torch.tensor([*range(len(dataset.classes)), BACKGROUND])
-                    save_model(out, card, detector, ReplayBuffer(relabelled(known, outcomes)).bounded().tensors())
+                        draft.write_text(json.dumps(geometry))
+                    table = rois.reliable(torch.tensor([name in card.novel for name in card.classes]))
+                    table = relabelled(table, torch.tensor([*range(len(card.classes)), BACKGROUND]))
+                    replay = ReplayBuffer(table, LabelStore.of(dataset.samples, card.classes)).bounded()
+                    architecture = msgspec.structs.replace(card.architecture, has_base_head=bool(detector.base_head))
+                    card = replace(card, architecture=architecture, run=dict(fingerprint))
+                    save_model(out, card, detector, replay.tensors())

@@ -1,4 +1,4 @@
-"""The part of the data that a stage trains on."""
+"""The base, novel and balanced subsets on which two-stage methods such as TFA train."""
 
 import random
 from collections.abc import Callable, Collection
@@ -6,15 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset
+from rarebox.data.dataset import NOVEL_MAX_BOXES, Dataset, is_novel
 from rarebox.errors import RareboxError
 
 
-def is_novel(boxes: int) -> bool:
-    return 0 < boxes <= NOVEL_MAX_BOXES
-
-
 def novel_classes(dataset: Dataset) -> list[str]:
+    """Return the classes with few boxes."""
     return [name for name, count in dataset.box_counts().items() if is_novel(count)]
 
 
@@ -25,18 +22,7 @@ def _with_boxes(dataset: Dataset, keep: Callable[[int, int], bool], keep_empty: 
         kept = np.array([keep(number, box) for box in range(len(sample.labels))], dtype=bool)
         if (kept & ~sample.ignored).any() or (keep_empty and not sample.labels):
             lost = {name for name, stays in zip(sample.labels, kept | sample.ignored, strict=True) if not stays}
-            kept |= sample.ignored
-            samples.append(
-                replace(
-                    sample,
-                    boxes=sample.boxes[kept],
-                    labels=tuple(name for name, stays in zip(sample.labels, kept, strict=True) if stays),
-                    crowd=sample.crowd[kept],
-                    difficult=sample.difficult[kept],
-                    labelled=sample.labelled - lost,
-                    areas=None,
-                )
-            )
+            samples.append(replace(sample.select(kept | sample.ignored), labelled=sample.labelled - lost))
     return replace(dataset, samples=samples)
 
 

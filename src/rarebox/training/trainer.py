@@ -1,13 +1,14 @@
-"""What a preset's trainer must do, and which preset has which."""
+"""What a preset's trainer does, and which architecture has which."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable
 from typing import Protocol
 
+from rarebox.config.architecture import RCNNArchitecture, ViTArchitecture
 from rarebox.config.methods import Stage
-from rarebox.config.settings import Settings
+from rarebox.config.model_card import ModelCard
 from rarebox.data.dataset import Dataset
 from rarebox.model.detector import Detector
-from rarebox.training.engine.run_dir import RunDir
+from rarebox.training.engine.run import Run
 from rarebox.training.frozen.trainer import FrozenTrainer
 from rarebox.training.rcnn.trainer import PaperTrainer
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
@@ -15,17 +16,18 @@ from rarebox.training.roi.table import RoIFeatures
 
 
 class Trainer(Protocol):
-    background_share: float  # background's usual pseudo-count, as a share of the boxes
+    """Runs the stages of a method on one detector."""
 
     def train(self, stage: Stage, dataset: Dataset, counts: ClassCounts) -> HeadCriterion:
-        """Run one stage on that part of the data."""
+        """Run one stage on its subset of the data, and return the criterion, which holds the margins."""
 
-    def survey(self, dataset: Dataset) -> RoIFeatures:
-        """Return regions of the data as `RoIHead.describe` gives them, the same in every process."""
+    def extract_rois(self, dataset: Dataset) -> RoIFeatures:
+        """Return labelled RoIs of the data as `RoIHead.embed` gives them, the same in every process."""
 
 
-def trainer_for(
-    detector: Detector, settings: Settings, classes: Sequence[str], novel: Collection[str], run: RunDir
-) -> Trainer:
-    trainer = PaperTrainer if settings.preset == "paper" else FrozenTrainer
-    return trainer(detector, settings, classes, novel, run)
+_TRAINERS: dict[type, Callable[..., Trainer]] = {ViTArchitecture: FrozenTrainer, RCNNArchitecture: PaperTrainer}
+
+
+def trainer_for(detector: Detector, card: ModelCard, run: Run) -> Trainer:
+    """Return the trainer of the card's architecture."""
+    return _TRAINERS[type(card.architecture)](detector, card, run)

@@ -5,20 +5,19 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import torch
 
-from rarebox.data.dataset import Dataset
+from rarebox.config.presets import PRESETS
+from rarebox.data.dataset import Dataset, is_novel
 from rarebox.detections import Detections
 from rarebox.evaluation.matching import f1_curve
 from rarebox.evaluation.per_class import pair_by_class
 from rarebox.inference.predictor import Model
 from rarebox.progress import track
 from rarebox.training.engine import distributed
-from rarebox.training.subsets import is_novel
 
 BASE_THRESHOLD = 0.35
 NOVEL_THRESHOLD = 0.45
 ONE_BOX_THRESHOLD = 0.21
-PAPER_THRESHOLD = 0.5
-FEWEST_TO_CHOOSE_BY = 30  # boxes
+MIN_VALIDATION_BOXES = 30  # boxes
 
 
 def detect_sharded(model: Model, dataset: Dataset) -> list[Detections]:
@@ -45,7 +44,7 @@ def default_thresholds(counts: Mapping[str, int], preset: str) -> dict[str, floa
             return BASE_THRESHOLD
         return round(min(NOVEL_THRESHOLD, ONE_BOX_THRESHOLD * boxes**0.5), 2)
 
-    return {name: PAPER_THRESHOLD if preset == "paper" else usual(boxes) for name, boxes in counts.items()}
+    return {name: PRESETS[preset].threshold or usual(boxes) for name, boxes in counts.items()}
 
 
 def validated_thresholds(
@@ -56,7 +55,7 @@ def validated_thresholds(
     for group in (set(novel), set(thresholds) - set(novel)):
         classes = [inputs for name, inputs in by_class.items() if name in group]
         scores, f1 = f1_curve(classes)
-        if sum(inputs.count for inputs in classes) >= FEWEST_TO_CHOOSE_BY and f1.any():
+        if sum(inputs.count for inputs in classes) >= MIN_VALIDATION_BOXES and f1.any():
             nearly_best = scores[f1 >= 0.98 * f1.max()]
             chosen |= dict.fromkeys(group, round(float(nearly_best[0] + nearly_best[-1]) / 2, 3))
     return chosen

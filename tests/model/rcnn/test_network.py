@@ -6,7 +6,6 @@ import pytest
 import timm
 import torch
 from torch import nn
-from torch.nn import functional as F
 from torch.testing import assert_close
 from torchvision import ops
 from torchvision.models.detection._utils import BoxCoder
@@ -15,13 +14,14 @@ from torchvision.models.detection.rpn import AnchorGenerator, RegionProposalNetw
 from torchvision.ops.poolers import LevelMapper
 
 from rarebox import RareboxError
+from rarebox.config.architecture import RCNNArchitecture
 from rarebox.model.device import full_precision
 from rarebox.model.rcnn.fpn import STRIDES, GradientDecoupledLayer, Pyramid, ResNetFPN
 from rarebox.model.rcnn.resnet import FrozenNormResNet
 from rarebox.model.rcnn.roi_align import MultiScaleRoIAlign
 from rarebox.model.rcnn.rpn import RPN, anchors_of
-from rarebox.model.rcnn.winograd import winograd
 
+SPEC = RCNNArchitecture()
 FACTS = {"name": "net", "mean": [0.5] * 3, "std": [0.25] * 3}
 
 
@@ -64,14 +64,8 @@ def test_a_transformer_is_refused():
         FrozenNormResNet(timm.create_model("test_vit"), FACTS)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (8, 12), (9, 14)])
-def test_winograd_is_a_convolution(size):
-    inputs = [torch.randn(shape, requires_grad=True) for shape in ((2, 5, *size), (3, 5, 3, 3), (3,))]
-    assert_same_with_gradients(winograd(*inputs), F.conv2d(*inputs, padding=1), inputs)
-
-
 def test_the_pyramid_is_torchvisions():
-    ours = ResNetFPN(FrozenNormResNet(timm.create_model("test_resnet"), FACTS))
+    ours = ResNetFPN(FrozenNormResNet(timm.create_model("test_resnet"), FACTS), 256)
     theirs = ops.FeaturePyramidNetwork(ours.resnet.widths, 256, ops.feature_pyramid_network.LastLevelMaxPool())
     for own, other in zip([*ours.laterals, *ours.outputs], [*theirs.inner_blocks, *theirs.layer_blocks], strict=True):
         other[0].load_state_dict(own.state_dict())
@@ -86,7 +80,7 @@ def test_anchors_are_torchvisions_before_it_rounds_them():
     maps = random_maps(128, 192, 1)
     generator = AnchorGenerator(((32,), (64,), (128,), (256,), (512,)), ((0.5, 1.0, 2.0),) * 5)
     wanted = generator(ImageList(torch.zeros(1, 3, 128, 192), [(128, 192)]), maps)[0]
-    assert_close(anchors_of(Pyramid.of(maps)).round(), wanted)
+    assert_close(anchors_of(Pyramid.of(maps), SPEC).round(), wanted)
 
 
 def test_pooling_is_torchvisions_roi_align_on_the_level_that_it_picks():
@@ -99,42 +93,42 @@ def test_pooling_is_torchvisions_roi_align_on_the_level_that_it_picks():
         ops.roi_align(maps[n], list(boxes), 7, 1 / STRIDES[n], 2, aligned=True) * (levels == n).view(-1, 1, 1, 1)
         for n in range(4)
     )
-    found = MultiScaleRoIAlign()(Pyramid.of(maps), boxes).view(-1, 7, 7, 2).permute(0, 3, 1, 2)
+    found = MultiScaleRoIAlign(SPEC)(Pyramid.of(maps), boxes).view(-1, 7, 7, 2).permute(0, 3, 1, 2)
     assert_same_with_gradients(found, wanted, maps)
 
 
 def test_the_proposer_at_chosen_anchors_equals_its_convolution_everywhere():
-    proposer, maps = RPN(), random_maps(20, 35)
-    logits, deltas = proposer.everywhere(Pyramid.of(maps))
+    proposer, maps = RPN(SPEC), random_maps(20, 35)
+    logits, deltas = proposer.forward_dense(Pyramid.of(maps))
     chosen = torch.stack([torch.randperm(logits.shape[1]) for _ in range(2)])
     wanted = torch.cat([logits[..., None], deltas], dim=-1).take_along_dim(chosen[..., None], dim=1)
-    logits, deltas = proposer.at(Pyramid.of(maps), chosen)
+    logits, deltas = proposer.forward_at_anchors(Pyramid.of(maps), chosen)
     assert_same_with_gradients(torch.cat([logits[..., None], deltas], dim=-1), wanted, [*maps, *proposer.parameters()])
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("side", [24, 112])
 def test_proposals_are_torchvisions(training, side):
-    proposer, pyramid = RPN().train(training), Pyramid.of(random_maps(side, side))
+    proposer, pyramid = RPN(SPEC).train(training), Pyramid.of(random_maps(side, side))
     counts = {"training": 2000, "testing": 1000}, {"training": 1000, "testing": 1000}
     theirs = RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, *counts, 0.7).train(training)
     theirs.min_size = 1e-9
     with torch.no_grad():
-        logits, deltas = proposer.everywhere(pyramid)
-    decoded = BoxCoder((1.0,) * 4).decode(deltas.flatten(0, 1), [anchors_of(pyramid)] * 2).view(2, -1, 4)
+        logits, deltas = proposer.forward_dense(pyramid)
+    decoded = BoxCoder((1.0,) * 4).decode(deltas.flatten(0, 1), [anchors_of(pyramid, SPEC)] * 2).view(2, -1, 4)
     sizes_hw = [(side, side), (side - 9, side - 4)]
     wanted, _ = theirs.filter_proposals(decoded, logits, sizes_hw, [3 * count for count in pyramid.counts])
-    boxes, _ = proposer.propose(pyramid, torch.tensor(sizes_hw).flip(1).float())
+    boxes, _ = proposer.top_proposals(pyramid, torch.tensor(sizes_hw).flip(1).float())
     assert boxes.shape == (2, 1000, 4)
     for own, other in zip(boxes, wanted, strict=True):
         assert torch.cdist(other, own[: len(other)], p=1).amin(dim=1).max() < 1e-2
         assert not own[len(other) :].any()
-    boxes, factors = proposer.find(pyramid, (side, side), 1000)
+    boxes, factors = proposer.propose(pyramid, (side, side), 1000)
     assert_close(factors, boxes.any(dim=2).float())
 
 
 def test_the_decoupler_scales_the_gradient_and_not_the_features():
-    layer, cells = GradientDecoupledLayer(), torch.randn(1, 4, 256, requires_grad=True)
+    layer, cells = GradientDecoupledLayer(256), torch.randn(1, 4, 256, requires_grad=True)
     layer.gradient_scale = 0.75
     passed = layer(Pyramid(cells, [(2, 2)])).cells
     passed.sum().backward()

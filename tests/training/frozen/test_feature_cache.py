@@ -9,7 +9,8 @@ from rarebox.data.loading.load import load_dataset
 from rarebox.model.serialization import load_detector
 from rarebox.training.augment.views import Crop, View
 from rarebox.training.frozen import spill_buffer
-from rarebox.training.frozen.feature_cache import FeatureCache
+from rarebox.training.frozen.feature_cache import DiskFeatureCache
+from rarebox.training.frozen.feature_source import BackboneFeatures, MemoryFeatureCache
 
 CPU = torch.device("cpu")
 
@@ -21,10 +22,10 @@ def features(tmp_path, tiny_model, monkeypatch):
     backbone, passes = load_detector(tiny_model)[1].backbone, []
     backbone.register_forward_hook(lambda *_: passes.append(1))
 
-    def read(samples, side=64):
+    def read(samples, side=64, source=None):
         passes.clear()
         views = [View.of(Crop(sample, (0, 0, *sample.size_wh), (side, side))) for sample in samples]
-        return torch.stack([found for _, found in FeatureCache(backbone, CPU).read(views)]), len(passes)
+        return torch.stack(list((source or DiskFeatureCache(backbone, CPU)).read(views))), len(passes)
 
     read.backbone = backbone
     return read
@@ -76,3 +77,12 @@ def test_data_that_fits_neither_cache_nor_memory_trains_the_same(tmp_path, scene
     monkeypatch.setattr(spill_buffer, "MEMORY_BYTES", 100_000)
     rarebox.train(scenes.base, scenes.shots, out=tmp_path / "m", **tiny)
     assert (tmp_path / "m/weights.safetensors").read_bytes() == (tiny_model / "weights.safetensors").read_bytes()
+
+
+def test_the_memory_cache_gives_the_same_features_within_its_limit_and_writes_nothing(features, samples, tmp_path):
+    source = MemoryFeatureCache(BackboneFeatures(features.backbone), 1e9)
+    first, passes = features(samples, source=source)
+    assert (passes, features(samples, source=source)[1]) == (5, 0) and not (tmp_path / "cache").exists()
+    assert torch.equal(first, features(samples)[0])
+    small = MemoryFeatureCache(BackboneFeatures(features.backbone), first[:2].nbytes)
+    assert [features(some, source=small)[1] for some in (samples, samples[3:], samples[:1])] == [5, 0, 1]

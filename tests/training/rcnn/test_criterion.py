@@ -1,4 +1,4 @@
-"""What a step is taught: matches, draws, batches and close-ups."""
+"""The paper preset's matching, sampling, batches and MPSR crops."""
 
 import random
 from dataclasses import replace
@@ -18,9 +18,9 @@ from rarebox.data.dataset import Dataset, Sample
 from rarebox.training.augment.views import Crop, TargetEncoder
 from rarebox.training.engine import distributed
 from rarebox.training.rcnn.batches import Batches, training_sizes
-from rarebox.training.rcnn.matcher import draw, match, spread
+from rarebox.training.rcnn.extract_rois import select_images
+from rarebox.training.rcnn.matcher import fill_empty_slots, match, sample_pos_neg
 from rarebox.training.rcnn.mpsr import object_pyramids_of
-from rarebox.training.rcnn.summarise import select_images
 from rarebox.training.rcnn.trainer import schedule_of
 
 
@@ -46,7 +46,7 @@ def test_matches_are_torchvisions(thresholds, closest):
     torch.manual_seed(0)
     candidates, objects = random_boxes(3, 500), random_boxes(3, 40)
     objects[1, 3:], objects[2] = 0, 0
-    found = match(candidates, objects, torch.zeros(3, 0, 4), thresholds, closest=closest)
+    found = match(candidates, objects, torch.zeros(3, 0, 4), thresholds, allow_low_quality=closest)
     for image, count in enumerate((40, 3)):
         wanted = Matcher(*thresholds[::-1], closest)(box_iou(objects[image, :count], candidates[image]))
         assert torch.equal(found.is_object[image], wanted >= 0)
@@ -65,15 +65,15 @@ def test_nothing_on_a_crowd_is_background():
 @pytest.mark.parametrize(("objects", "others", "wanted"), [(50, 50, (4, 12)), (1, 50, (1, 15)), (50, 3, (4, 3))])
 def test_objects_take_at_most_their_share_of_a_draw(objects, others, wanted):
     is_object, is_background = torch.arange(120)[None] < objects, torch.arange(120)[None] >= 120 - others
-    chosen, filled = draw(is_object, is_background, 16, 0.25)
+    chosen, filled = sample_pos_neg(is_object, is_background, 16, 0.25)
     drawn = chosen[filled]
     assert (is_object[0, drawn].sum(), is_background[0, drawn].sum()) == wanted
     assert len(set(drawn.tolist())) == sum(wanted)
 
 
 def test_filled_rows_stand_in_evenly_for_the_others():
-    assert spread(torch.tensor([0, 1, 0, 0, 1, 1]) > 0).tolist() == [1, 1, 4, 4, 5, 5]
-    assert spread(torch.ones(3) > 0).tolist() == [0, 1, 2]
+    assert fill_empty_slots(torch.tensor([0, 1, 0, 0, 1, 1]) > 0).tolist() == [1, 1, 4, 4, 5, 5]
+    assert fill_empty_slots(torch.ones(3) > 0).tolist() == [0, 1, 2]
 
 
 def test_the_schedule_is_the_papers_and_effort_scales_all_of_it():
@@ -108,11 +108,11 @@ def test_boxes_follow_the_flips_and_sizes_of_their_images(batches):
 
 
 def test_processes_share_the_same_batches_and_every_image_counts_the_same(batches, monkeypatch):
-    whole, shares = list(islice(batches.pieces(0), 3))[2], []
+    whole, shares = list(islice(batches.crops(0), 3))[2], []
     monkeypatch.setattr(distributed, "world_size", lambda: 2)
     for rank in range(2):
         monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
-        shares += next(batches.pieces(2))
+        shares += next(batches.crops(2))
         parts = next(batches.from_step(2))
         assert all(len(part.pixels) <= 2 for part in parts)
         assert [part.weight / len(part.pixels) / len(parts) / 2 for part in parts] == pytest.approx([0.2] * len(parts))
@@ -131,8 +131,8 @@ def test_a_closeup_has_its_object_in_the_middle(tmp_path, box, mirrored):
         assert edges.tolist() == pytest.approx([0.25, 0, 0.75, 1], abs=0.1)
 
 
-def test_a_bounded_survey_takes_the_novel_images_and_every_class():
+def test_a_bounded_sample_takes_the_novel_images_and_every_class():
     samples = [*(sample_of("common") for _ in range(50)), *map(sample_of, ["less"] * 9 + ["rare"] * 5)]
     samples[0] = replace(samples[0], crowd=np.ones(1, dtype=bool))
-    chosen = select_images(Dataset(samples, ("common", "less", "rare")), {"rare"}, most=12)
+    chosen = select_images(Dataset(samples, ("common", "less", "rare")), {"rare"}, max_count=12)
     assert sorted(sample.labels[0] for sample in chosen) == ["common"] * 4 + ["less"] * 3 + ["rare"] * 5

@@ -10,18 +10,22 @@ import pytest
 import torch
 
 import rarebox
+from rarebox.config.architecture import RCNNArchitecture
 from rarebox.config.methods import Stage, stages_of
+from rarebox.config.presets import PRESETS
 from rarebox.config.settings import settings_from
 from rarebox.data.loading.training_data import load_training_data
-from rarebox.model import build, device
+from rarebox.model import device
 from rarebox.training.engine import loop
-from rarebox.training.engine.run_dir import RunDir
+from rarebox.training.engine.checkpoints import MemoryStore
+from rarebox.training.engine.run import Run
 from rarebox.training.pipeline import init_model
 from rarebox.training.rcnn.criterion import DetectorCriterion
 from rarebox.training.rcnn.trainer import PaperTrainer
 from rarebox.training.roi.criterion import ClassCounts
 from rarebox.training.subsets import subset
 
+PAPER = PRESETS["paper"]
 TINY = {"preset": "paper", "image_size": 64, "steps": 1, "batch_size": 2, "regions_per_image": 16, "rate": 0.002}
 BODY = {"backbone", "proposer"}
 HEAD = {"head.trunk", "head.classifier", "head.box"}
@@ -41,28 +45,26 @@ def dataset(scenes):
 @pytest.fixture(autouse=True)
 def narrow_trunk(monkeypatch):
     """Most of a tiny detector's weights are in the first layer of its head."""
-    monkeypatch.setattr(build, "TRUNK_WIDTH", 16)
+    monkeypatch.setitem(PRESETS, "paper", replace(PAPER, architecture=RCNNArchitecture(head_dim=16)))
 
 
 @pytest.fixture
-def trainer_with(small, dataset, tmp_path):
-    def make(folder="run", data=dataset, **values):
-        card, settings, detector = init_model(data, settings_from(small | values), {})
-        run = RunDir(tmp_path / folder, settings.seed)
-        run.checkpoint("any").parent.mkdir(parents=True, exist_ok=True)
-        return PaperTrainer(detector, settings, data.classes, card.novel, run)
+def trainer_with(small, dataset):
+    def make(store=None, data=dataset, **values):
+        card, detector = init_model(data, settings_from(small | values))
+        return PaperTrainer(detector, card, Run(0, torch.device("cpu"), store or MemoryStore()))
 
     return make
 
 
 def first_step(trainer, stage, dataset):
-    """Return the stage's objective, with the gradients of its first images, and their losses."""
-    data = subset(dataset, stage.data, trainer.labeller.novel, 0)
-    objective = DetectorCriterion(trainer.detector, stage, ClassCounts.of(data, 10), 16).train()
+    """Return the stage's criterion, with the gradients of its first images, and their losses."""
+    data = subset(dataset, stage.data, trainer.encoder.novel, 0)
+    criterion = DetectorCriterion(trainer.detector, stage, ClassCounts.of(data, 10), 16, torch.manual_seed(0)).train()
     trainer.detector.zero_grad()
-    losses = objective(next(trainer.batches(stage, data).from_step(0))[0])
+    losses = criterion(next(trainer.batches(stage, data).from_step(0))[0])
     sum(losses.values()).backward()
-    return objective, losses
+    return criterion, losses
 
 
 def parts_with_gradients(detector):
@@ -87,10 +89,10 @@ def parts_with_gradients(detector):
 def test_each_stage_teaches_what_its_method_says(trainer_with, dataset, values, learners):
     trainer = trainer_with(**values)
     for stage, wanted in zip(stages_of(trainer.settings), learners, strict=True):
-        objective, losses = first_step(trainer, stage, dataset)
+        criterion, losses = first_step(trainer, stage, dataset)
         assert parts_with_gradients(trainer.detector) == wanted
         # DDP stops at a parameter that waits for a gradient in vain.
-        assert all(w.grad is not None and w.grad.isfinite().all() for w in objective.parameters() if w.requires_grad)
+        assert all(w.grad is not None and w.grad.isfinite().all() for w in criterion.parameters() if w.requires_grad)
         assert stage.object_pyramids == bool(losses.get("close-up class", 0) > 0)
         resnet = trainer.detector.backbone.resnet
         assert not any(weight.requires_grad for weight in [*resnet.stem.parameters(), *resnet.stages[0].parameters()])
@@ -120,12 +122,12 @@ def test_a_step_never_reads_a_value_back(trainer_with, dataset, monkeypatch):
     trainer, stage = trainer_with(), Stage("any", margins="learned", distil=True, object_pyramids=True)
     part = next(trainer.batches(stage, dataset).from_step(0))[0]
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    objective = DetectorCriterion(trainer.detector.to("meta"), stage, ClassCounts.of(dataset, 10), 16).train()
-    sum(objective(part).values()).backward()
+    criterion = DetectorCriterion(trainer.detector.to("meta"), stage, ClassCounts.of(dataset, 10), 16).train()
+    sum(criterion(part).values()).backward()
 
 
 def test_the_head_of_lvis_takes_a_step(trainer_with, dataset, monkeypatch):
-    monkeypatch.setattr(build, "TRUNK_WIDTH", 1024)
+    monkeypatch.setitem(PRESETS, "paper", PAPER)
     many = replace(dataset, classes=(*dataset.classes, *map(str, range(1230 - len(dataset.classes)))))
     trainer = trainer_with(data=many)
     classifier = trainer.detector.head.classifier
@@ -136,29 +138,29 @@ def test_the_head_of_lvis_takes_a_step(trainer_with, dataset, monkeypatch):
 
 
 def test_resumed_run_matches_uninterrupted_run(trainer_with, dataset, monkeypatch):
-    def weights(folder):
-        trainer = trainer_with(folder, steps=3, warmup_steps=0)
+    def weights(store):
+        trainer = trainer_with(store, steps=3, warmup_steps=0)
         trainer.train(stages_of(trainer.settings)[0], dataset, ClassCounts.of(dataset, 10))
         return trainer.detector.state_dict()
 
-    def write_and_stop(*arguments, write=loop.write_tensors, **options):
+    def write_and_stop(*arguments, write=MemoryStore.save, **options):
         write(*arguments, **options)
         raise KeyboardInterrupt
 
-    unbroken = weights("unbroken")
+    unbroken, broken = weights(MemoryStore()), MemoryStore()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", -1)
-        patch.setattr(loop, "write_tensors", write_and_stop)
-        weights("broken")
-    torch.testing.assert_close(weights("broken"), unbroken, rtol=0, atol=0)
+        patch.setattr(MemoryStore, "save", write_and_stop)
+        weights(broken)
+    torch.testing.assert_close(weights(broken), unbroken, rtol=0, atol=0)
 
 
 def test_a_survey_finds_every_labelled_box_and_leaves_the_detector_alone(trainer_with, dataset):
     trainer = trainer_with()
     few = replace(dataset, samples=[next(s for s in dataset.samples if "star" not in s.labels and s.labels)])
     before = copy.deepcopy(trainer.detector.state_dict())
-    table = trainer.survey(few).table
-    exact = table[(table.objectness < 0) & (table.overlap > 0.999)]
+    table = trainer.extract_rois(few).table
+    exact = table[(table.objectness < 0) & (table.gt_iou > 0.999)]
     assert [dataset.classes[number] for number in exact.labels] == list(few.samples[0].labels)
     assert 0 < table.objectness.max() < 1
     torch.testing.assert_close(trainer.detector.state_dict(), before, rtol=0, atol=0)
@@ -179,8 +181,8 @@ def test_mixed_precision_gives_every_weight_a_gradient_and_nearly_the_same_losse
     stage = replace(stages_of(trainer.settings)[0], object_pyramids=True)
     for mixed in (False, True):
         monkeypatch.setattr(device, "has_bf16", lambda _, mixed=mixed: mixed)
-        objective, own = first_step(trainer, stage, dataset)
+        criterion, own = first_step(trainer, stage, dataset)
         losses.append(own)
-    assert all(w.grad is not None and w.grad.isfinite().all() for w in objective.parameters() if w.requires_grad)
+    assert all(w.grad is not None and w.grad.isfinite().all() for w in criterion.parameters() if w.requires_grad)
     for name in ("objectness", "close-up objectness", "close-up class"):
         torch.testing.assert_close(losses[1][name], losses[0][name], rtol=0.05, atol=0)

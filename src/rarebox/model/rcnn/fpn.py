@@ -1,4 +1,4 @@
-"""The feature pyramid. B: images. L: levels, from P2 to P6. T: cells of all levels. D: channels."""
+"""The feature pyramid network (FPN). B: images. T: cells of all levels, from P2 to P6. D: channels."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +11,9 @@ from torch.nn import functional as F
 
 from rarebox.model.device import mixed_precision
 from rarebox.model.rcnn.resnet import FrozenNormResNet
-from rarebox.model.rcnn.winograd import Conv3x3
 
-CHANNELS = 256
 STRIDES = (4, 8, 16, 32, 64)
-STAGE_SIZE = 0.25  # the root mean square at which the pyramid takes in each stage
+STAGE_RMS = 0.25  # the root mean square at which the pyramid takes in each stage
 
 Layer = TypeVar("Layer", bound=nn.Conv2d | nn.Linear)
 
@@ -35,22 +33,24 @@ def c2_xavier_fill(layer: Layer) -> Layer:
 
 @dataclass(frozen=True)
 class Pyramid:
-    """All levels as one table, so that regions and anchors of any level and any image are read in one go."""
+    """All FPN levels as one table, so that RoIs and anchors of any level and any image are read in one go."""
 
     cells: Tensor  # (B, T, D), level by level and row by row
     grids: list[tuple[int, int]]  # each level's height and width
 
     @classmethod
     def of(cls, maps: Sequence[Tensor]) -> "Pyramid":
+        """Return the table of (B, D, H, W) maps, finest first."""
         cells = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in maps], dim=1)
         return cls(cells, [(level.shape[2], level.shape[3]) for level in maps])
 
     @property
     def counts(self) -> list[int]:
+        """The number of cells in each level."""
         return [height * width for height, width in self.grids]
 
     def maps(self) -> list[Tensor]:
-        """Undo `of`."""
+        """Return each level as a (B, D, H, W) map."""
         parts = zip(self.cells.split(self.counts, dim=1), self.grids, strict=True)
         return [part.unflatten(1, grid).permute(0, 3, 1, 2) for part, grid in parts]
 
@@ -66,21 +66,22 @@ class Pyramid:
 
 
 class GradientDecoupledLayer(nn.Module):
-    """DeFRCN's layer between the backbone and one of its readers: affine by channel, with a scaled gradient."""
+    """DeFRCN's gradient decoupled layer: affine by channel, and it scales the gradient into the backbone."""
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.ones(CHANNELS)), nn.Parameter(torch.zeros(CHANNELS))
+        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
         self.gradient_scale = 1.0
 
     def forward(self, pyramid: Pyramid) -> Pyramid:
+        """Return the transformed pyramid."""
         cells = pyramid.cells
         if cells.requires_grad:
             cells = cells.detach().lerp(cells, self.gradient_scale)
         return replace(pyramid, cells=torch.addcmul(self.bias, cells, self.weight))
 
 
-def _clouds(side: int) -> Tensor:
+def _fractal_noise(side: int) -> Tensor:
     """Return (1, side, side, 3) pixels, always the same, with as much detail at every scale, like a photograph."""
     generator = torch.Generator().manual_seed(0)
     octaves = [torch.randn(1, 4, side >> octave, side >> octave, generator=generator) for octave in range(6)]
@@ -89,20 +90,23 @@ def _clouds(side: int) -> Tensor:
 
 
 class ResNetFPN(nn.Module):
-    gains: Tensor
+    """A ResNet with a feature pyramid network on its four stages."""
 
-    def __init__(self, resnet: FrozenNormResNet) -> None:
+    gains: Tensor
+    size_multiple = 1
+
+    def __init__(self, resnet: FrozenNormResNet, channels: int) -> None:
         super().__init__()
         self.resnet = resnet
-        self.laterals = nn.ModuleList(c2_xavier_fill(nn.Conv2d(width, CHANNELS, 1)) for width in resnet.widths)
-        self.outputs = nn.ModuleList(c2_xavier_fill(Conv3x3(CHANNELS)) for _ in resnet.widths)
+        self.laterals = nn.ModuleList(c2_xavier_fill(nn.Conv2d(width, channels, 1)) for width in resnet.widths)
+        self.outputs = nn.ModuleList(c2_xavier_fill(nn.Conv2d(channels, channels, 3, padding=1)) for _ in resnet.widths)
         self.register_buffer("gains", torch.ones(len(resnet.widths)))
 
     @torch.no_grad()
     def calibrate(self) -> None:
         """Bring each stage's output to one size. Those of timm's a1 weights are so large that SGD at 0.02 diverges."""
-        sizes = torch.stack([maps.square().mean().sqrt() for maps in self.resnet(_clouds(192))])
-        self.gains.copy_(STAGE_SIZE / sizes.clamp(min=0.01))
+        sizes = torch.stack([maps.square().mean().sqrt() for maps in self.resnet(_fractal_noise(192))])
+        self.gains.copy_(STAGE_RMS / sizes.clamp(min=0.01))
 
     def levels(self, stages: Sequence[Tensor]) -> list[Tensor]:
         """Return P2 to P6 from the ResNet's four maps."""

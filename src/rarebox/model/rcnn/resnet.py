@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rarebox.errors import RareboxError
-from rarebox.model.rcnn.winograd import conv3x3
-from rarebox.model.vit.backbone import Normalise
+from rarebox.model.pretrained import Normalise
 
 STRIDES = (4, 8, 16, 32)
-LONGEST_FILTER = 4.0
+MAX_FILTER_NORM = 4.0
 
 
 class FoldedConv(nn.Module):
@@ -30,19 +29,17 @@ class FoldedConv(nn.Module):
     def __init__(self, conv: nn.Conv2d, norm: Any) -> None:
         super().__init__()
         self.options: tuple[Any, ...] = conv.stride, conv.padding, conv.dilation, conv.groups
-        self.is_plain_3x3 = conv.kernel_size == (3, 3) and self.options == ((1, 1), (1, 1), (1, 1), 1)
         with torch.no_grad():
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
             mean = norm.running_mean if conv.bias is None else norm.running_mean - conv.bias
             lengths = torch.linalg.vector_norm(conv.weight, dim=(1, 2, 3), keepdim=True).clamp(min=1e-12)
-            stretch = lengths.clamp(min=lengths.median()).clamp(max=LONGEST_FILTER) / lengths
+            stretch = lengths.clamp(min=lengths.median()).clamp(max=MAX_FILTER_NORM) / lengths
             self.weight = nn.Parameter(conv.weight * stretch)
             self.register_buffer("scale", scale[:, None, None, None] / stretch)
             self.register_buffer("shift", norm.bias - mean * scale)
 
     def forward(self, maps: Tensor) -> Tensor:
-        if self.is_plain_3x3:
-            return conv3x3(maps, self.weight * self.scale, self.shift)
+        """Convolve with the norm folded into the weights."""
         return F.conv2d(maps, self.weight * self.scale, self.shift, *self.options)
 
 
@@ -59,6 +56,8 @@ def fold_norms(network: nn.Module) -> None:
 
 
 class FrozenNormResNet(nn.Module):
+    """The four stages of a timm ResNet, with frozen batch norm."""
+
     def __init__(self, network: nn.Module, description: dict[str, Any]) -> None:
         super().__init__()
         if not isinstance(network, ResNet):
@@ -76,7 +75,7 @@ class FrozenNormResNet(nn.Module):
         """Stay in evaluation mode, so that a norm which could not be folded keeps its statistics."""
         return super().train(False)
 
-    def fix_early_layers(self) -> None:
+    def freeze_early_layers(self) -> None:
         """Take out of training what never learns: the stem, the first stage and any batch norm that is left."""
         norms = (module for module in self.modules() if isinstance(module, nn.BatchNorm2d))
         for module in (self.stem, self.stages[0], *norms):

@@ -1,19 +1,18 @@
 """RoIAlign over a pyramid, as one weighted look-up in its table of cells.
 
-B: images. K: regions. D: channels. S: cells that a bin reads along one axis.
+B: images. K: RoIs. D: channels. S: cells that a bin reads along one axis.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from rarebox.config.architecture import RCNNArchitecture
 from rarebox.model.box_ops import area
-from rarebox.model.rcnn.fpn import CHANNELS, STRIDES, GradientDecoupledLayer, Pyramid, on_device
+from rarebox.model.rcnn.fpn import STRIDES, GradientDecoupledLayer, Pyramid, on_device
 
-BINS = 7
 SAMPLES = 2  # a bin, along each axis
-POOLED_WIDTH = BINS * BINS * CHANNELS
-LEVEL_SIDES = (112, 224, 448)  # from which a region reads P3, P4 and P5
+LEVEL_SIDES = (112, 224, 448)  # from which an RoI reads P3, P4 and P5
 
 
 def levels_of(boxes: Tensor) -> Tensor:
@@ -21,14 +20,14 @@ def levels_of(boxes: Tensor) -> Tensor:
     return torch.stack([area(boxes) >= side**2 for side in LEVEL_SIDES]).long().sum(dim=0)
 
 
-def _along(low: Tensor, high: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the (B, K, BINS, S) cells and weights of each bin on one axis, from (B, K) ends and counts in cells."""
-    steps = (torch.arange(BINS * SAMPLES, device=low.device) + 0.5) / (BINS * SAMPLES)
+def _along(low: Tensor, high: Tensor, count: Tensor, bins: int) -> tuple[Tensor, Tensor]:
+    """Return the (B, K, bins, S) cells and weights of each bin on one axis, from (B, K) ends and counts in cells."""
+    steps = (torch.arange(bins * SAMPLES, device=low.device) + 0.5) / (bins * SAMPLES)
     places = low[..., None] + (high - low)[..., None] * steps - 0.5
     before = places.floor()
     cells = torch.stack([before, before + 1], dim=-1).long().clamp(min=0).minimum(count[..., None, None] - 1)
     weights = torch.stack([before + 1 - places, places - before], dim=-1) / SAMPLES
-    shape = (*low.shape, BINS, 2 * SAMPLES)
+    shape = (*low.shape, bins, 2 * SAMPLES)
     return cells.reshape(shape), weights.reshape(shape)
 
 
@@ -42,11 +41,11 @@ def _weighted_sums(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return sums
 
 
-def roi_align(pyramid: Pyramid, boxes: Tensor, levels: Tensor) -> Tensor:
-    """Return (B, K, BINS × BINS × D) for (B, K, 4) boxes. Beyond a map's edge, the edge repeats."""
+def roi_align(pyramid: Pyramid, boxes: Tensor, levels: Tensor, bins: int) -> Tensor:
+    """Return (B, K, bins × bins × D) for (B, K, 4) boxes. Beyond a map's edge, the edge repeats."""
     first, height, width = (column[levels] for column in pyramid.layout())
     x0, y0, x1, y1 = (boxes / on_device(STRIDES, boxes.device)[levels][..., None]).unbind(-1)
-    (rows, down), (columns, across) = _along(y0, y1, height), _along(x0, x1, width)
+    (rows, down), (columns, across) = _along(y0, y1, height, bins), _along(x0, x1, width, bins)
     rows = rows * width[..., None, None] + (first + pyramid.image_starts()[:, None])[..., None, None]
     cells = rows[:, :, :, None, :, None] + columns[:, :, None, :, None, :]
     weights = down[:, :, :, None, :, None] * across[:, :, None, :, None, :]
@@ -56,9 +55,13 @@ def roi_align(pyramid: Pyramid, boxes: Tensor, levels: Tensor) -> Tensor:
 
 
 class MultiScaleRoIAlign(nn.Module):
-    def __init__(self, *, decoupled: bool = False) -> None:
+    """RoIAlign on the FPN level that suits each box's size."""
+
+    def __init__(self, spec: RCNNArchitecture, *, decoupled: bool = False) -> None:
         super().__init__()
-        self.entry = GradientDecoupledLayer() if decoupled else nn.Identity()
+        self.bins = spec.roi_bins
+        self.entry = GradientDecoupledLayer(spec.fpn_channels) if decoupled else nn.Identity()
 
     def forward(self, pyramid: Pyramid, boxes: Tensor, levels: Tensor | None = None) -> Tensor:
-        return roi_align(self.entry(pyramid), boxes, levels_of(boxes) if levels is None else levels)
+        """Return the pooled features of (B, K, 4) boxes. `levels` overrules the level of each."""
+        return roi_align(self.entry(pyramid), boxes, levels_of(boxes) if levels is None else levels, self.bins)

@@ -1,14 +1,11 @@
-"""Region features from a frozen backbone, by matrix products. B: images. K: regions. L: blocks. D: their width."""
+"""RoI pooling on a frozen backbone, by matrix products. B: images. K: RoIs. L: blocks. D: their dimensions."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from rarebox.model.vit.dense_proposer import FixedProjection
-
-CORE = 0.7  # of a box's sides
-SURROUNDINGS = 1.5
-REGION_WIDTH = 512
+from rarebox.config.architecture import ViTArchitecture
+from rarebox.model.vit.projection import FixedProjection
 
 
 def _along(low: Tensor, high: Tensor, count: int) -> Tensor:
@@ -32,23 +29,25 @@ def mean_weights(boxes: Tensor, grid: torch.Size, scale: float) -> Tensor:
 
 
 class MeanRoIPooler(nn.Module):
-    """Describes a box by the mean of its core in each later block, and by how its surroundings differ from it."""
+    """Pools the mean of a box's core in each block but the first, and the box's contrast with its surroundings."""
 
-    def __init__(self, feature_width: int, patch: int) -> None:
+    def __init__(self, feature_dim: int, patch: int, spec: ViTArchitecture) -> None:
         super().__init__()
-        self.patch = patch
-        self.whitening = FixedProjection(feature_width, REGION_WIDTH)
+        self.patch, self.spec = patch, spec
+        self.whitening = FixedProjection(feature_dim, spec.roi_dim)
 
     def means(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Return (B, K, L × D) for (B, h, w, L, D) features and (B, K, 4) boxes."""
         grid, boxes, flat = features.shape[1:3], boxes / self.patch, features.float().flatten(1, 2)
-        core = mean_weights(boxes, grid, CORE) @ flat[:, :, 1:].flatten(2)
-        contrast = (mean_weights(boxes, grid, SURROUNDINGS) - mean_weights(boxes, grid, 1.0)) @ flat[:, :, -1]
+        core = mean_weights(boxes, grid, self.spec.core_scale) @ flat[:, :, 1:].flatten(2)
+        context = mean_weights(boxes, grid, self.spec.context_scale)
+        contrast = (context - mean_weights(boxes, grid, 1.0)) @ flat[:, :, -1]
         return torch.cat([core, contrast], dim=-1)
 
     def whitened(self, means: Tensor) -> Tensor:
-        """Return features in which a class spreads about equally every way, with a mean square of 1."""
-        return F.normalize(self.whitening(means), dim=-1) * self.whitening.width**0.5
+        """Return the output of `means` whitened within classes, and scaled to a mean square of 1."""
+        return F.normalize(self.whitening(means), dim=-1) * self.whitening.out_dim**0.5
 
     def forward(self, features: Tensor, boxes: Tensor) -> Tensor:
+        """Return the whitened features of (B, K, 4) boxes."""
         return self.whitened(self.means(features, boxes))

@@ -20,7 +20,7 @@ OPSET = 18  # the first in which Resize antialiases
 def with_min_score(detector: Detector, min_score: float | Tensor) -> Detector:
     """Return a detector with the same weights and another lowest score."""
     other = copy.copy(detector)
-    other.selection = replace(detector.selection, min_score=min_score)  # type: ignore[arg-type]
+    other.postprocess = replace(detector.postprocess, min_score=min_score)  # type: ignore[arg-type]
     return other
 
 

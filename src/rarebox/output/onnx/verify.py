@@ -15,10 +15,10 @@ from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.inference.onnx_backend import MIN_SCORE, open_session, session_model, session_options
 from rarebox.inference.predictor import Model
+from rarebox.inference.torch_backend import as_model
 from rarebox.model.box_ops import pairwise_iou
 from rarebox.model.detector import Detector
 from rarebox.model.device import full_precision
-from rarebox.model.serialization import as_model
 from rarebox.output.onnx.trace import with_min_score
 
 COMPARED = 20

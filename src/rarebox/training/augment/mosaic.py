@@ -1,4 +1,4 @@
-"""Many objects on one canvas: one pass of the backbone shows a few shots at many sizes and in many colours."""
+"""Mosaics of object crops: one pass of the backbone shows a few shots at many sizes and in many colours."""
 
 import math
 import random
@@ -8,10 +8,10 @@ from rarebox.data.dataset import Sample
 from rarebox.training.augment.views import Crop, View
 
 LOG_ZOOM = (-0.5, 0.25)
-SMALLEST_ZOOM = 0.5
-COLOUR_SPREAD = 0.2
-CONTEXT_SHARE, CONTEXT_PIXELS = 1.3, 42
-NARROWEST_GAP = 56
+MIN_ZOOM = 0.5
+COLOUR_JITTER = 0.2
+CONTEXT_SCALE, CONTEXT_PIXELS = 1.3, 42
+MIN_GAP = 56
 ATTEMPTS = 40
 
 
@@ -23,7 +23,7 @@ def _span(low: float, high: float, length: float, limit: int, generator: random.
     return first, first + whole
 
 
-def collage(
+def mosaic(
     pick: Callable[[], tuple[Sample, int]],
     scale_of: Callable[[Sample], float],
     size_wh: tuple[int, int],
@@ -31,18 +31,18 @@ def collage(
 ) -> View:
     """Fill a canvas with the boxes that `pick` draws, each with some surroundings, near its image's usual scale."""
     gaps = [(0, 0, *size_wh)]
-    pieces: list[Crop] = []
+    crops: list[Crop] = []
     for _ in range(ATTEMPTS):
         sample, number = pick()
         x0, y0, x1, y1 = sample.boxes[number].tolist()
         room = {gap: min(gap[2] / (x1 - x0), gap[3] / (y1 - y0)) / 1.1 for gap in gaps}
         scale = min(scale_of(sample) * math.exp(generator.uniform(*LOG_ZOOM)), max(room.values()))
-        if pieces and scale < SMALLEST_ZOOM * scale_of(sample):
+        if crops and scale < MIN_ZOOM * scale_of(sample):
             continue
         gaps.remove(gap := min((gap for gap in gaps if room[gap] >= scale), key=lambda gap: gap[2] * gap[3]))
         x, y, gap_width, gap_height = gap
         width, height = (
-            wanted if (wanted := int(side * scale * CONTEXT_SHARE + CONTEXT_PIXELS)) <= free - NARROWEST_GAP else free
+            wanted if (wanted := int(side * scale * CONTEXT_SCALE + CONTEXT_PIXELS)) <= free - MIN_GAP else free
             for side, free in ((x1 - x0, gap_width), (y1 - y0, gap_height))
         )
         rest = (x + width, y, gap_width - width, height), (x, y + height, gap_width, gap_height - height)
@@ -51,9 +51,9 @@ def collage(
         left, right = _span(x0, x1, width / scale, sample.size_wh[0], generator)
         top, bottom = _span(y0, y1, height / scale, sample.size_wh[1], generator)
         size = min(width, math.ceil((right - left) * scale)), min(height, math.ceil((bottom - top) * scale))
-        bright, contrast, colour = (1 + generator.uniform(-COLOUR_SPREAD, COLOUR_SPREAD) for _ in range(3))
+        bright, contrast, colour = (1 + generator.uniform(-COLOUR_JITTER, COLOUR_JITTER) for _ in range(3))
         mirrored = generator.random() < 0.5
-        pieces.append(Crop(sample, (left, top, right, bottom), size, mirrored, (x, y), (bright, contrast, colour)))
+        crops.append(Crop(sample, (left, top, right, bottom), size, mirrored, (x, y), (bright, contrast, colour)))
         if not gaps:
             break
-    return View(tuple(pieces), size_wh)
+    return View(tuple(crops), size_wh)

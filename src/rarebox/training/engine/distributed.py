@@ -1,4 +1,4 @@
-"""The processes that torchrun started. Without torchrun there is one, and all of this does nothing."""
+"""Helpers over torch.distributed for a job that torchrun started. In a single process they do nothing."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -16,24 +16,30 @@ T = TypeVar("T")
 
 
 def rank() -> int:
+    """Return this process's number in the job, from 0."""
     return distributed.get_rank() if distributed.is_initialized() else 0
 
 
 def world_size() -> int:
+    """Return the number of processes in the job."""
     return distributed.get_world_size() if distributed.is_initialized() else 1
 
 
 def shard(items: Sequence[T]) -> Sequence[T]:
-    """Return this process's part of the items. No item is in two parts."""
+    """Return this process's share of the items. No item is in two shares."""
     return items[rank() :: world_size()]
 
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Join the other processes while the block runs. Only the first one reports."""
+    """Join the job's process group while the block runs. Only the first process reports progress."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or distributed.is_initialized():
         yield
         return
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise RareboxError(
+            f"WORLD_SIZE is set but {missing[0]} is not. Start the job with torchrun, or unset WORLD_SIZE."
+        )
     if device.type == "cuda":
         torch.cuda.set_device(device)
     # A process whose features are cached waits for those that compute theirs.
@@ -51,7 +57,7 @@ def process_group(device: torch.device) -> Iterator[None]:
 
 
 def gather(rows: Tensor) -> Tensor:
-    """Return every process's rows, end to end and on the CPU. Their numbers may differ."""
+    """Return every process's rows, concatenated on the CPU (an all-gather whose lengths may differ)."""
     rows = rows.cpu()
     if world_size() == 1:
         return rows
@@ -74,7 +80,7 @@ def broadcast(values: Tensor) -> Tensor:
 
 @contextmanager
 def barrier_on_error() -> Iterator[None]:
-    """Let no process past the block until all are through it, and stop them all if one fails in it."""
+    """A barrier at the end of the block, which also stops every process if one raised a `RareboxError` in it."""
     failure: RareboxError | None = None
     try:
         yield

@@ -1,4 +1,4 @@
-"""The optimiser of the small networks that learn on frozen features."""
+"""Muon, the optimiser of the proposer's weight matrices."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -27,14 +27,15 @@ class Muon(torch.optim.Optimizer):
     torch.optim.Muon takes no convolutions, and works in bfloat16 even on processors that only emulate it.
     """
 
-    def __init__(self, weights: Iterable[Tensor], rate: float, decay: float) -> None:
-        super().__init__(weights, {"lr": rate, "decay": decay})
+    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Update every weight from its gradient."""
         for group in self.param_groups:
             for weight in group["params"]:
                 momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
                 update = orthogonalise(weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1))
-                weight.mul_(1 - group["lr"] * group["decay"])
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.add_(update.reshape(weight.shape), alpha=-0.2 * group["lr"] * max(update.shape) ** 0.5)

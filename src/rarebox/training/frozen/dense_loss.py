@@ -1,4 +1,4 @@
-"""What the dense proposer is taught. P: cells or patches of a view. G: its objects."""
+"""FCOS-style target assignment, and the quality focal, GIoU and Laplace losses. P: cells or patches. G: objects."""
 
 from typing import NamedTuple
 
@@ -11,41 +11,46 @@ from rarebox.model.device import mixed_precision
 from rarebox.model.vit.dense_proposer import DenseProposer, cell_centres
 from rarebox.training.augment.views import Targets
 
-LIKENESS = 0.15  # from which a patch may be an unmarked object, and is not taught as background
-MOST_SUSPECT = 0.4  # of the cells outside the boxes
+IGNORE_PROBE_SCORE = 0.15  # from which a patch may be an unmarked object, and is ignored
+MAX_IGNORED_FRACTION = 0.4  # of the cells outside the boxes
 NEAR = 1.5  # half-sides from an object's centre
 POSITIVE_WEIGHT = 16.0
 TOKEN_DROPOUT = 0.1
 
 
 class Assignment(NamedTuple):
-    owner: Tensor  # (P,) the object of each place
+    """The ground-truth box of each place on a grid."""
+
+    gt_index: Tensor  # (P,) the object of each place
     inside: Tensor  # (P,) whether the place is in that object's box
     off_centre: Tensor  # (P,) its squared distance from that box's centre, in half-sides
     nearest: Tensor  # (P,) how many half-sides it is from the nearest box's centre
 
-    def shared_out(self, sharpness: float) -> Tensor:
+    def centre_weights(self, sharpness: float) -> Tensor:
         """Return (P,) weights that fall off from each object's centre and sum to 1 on each object."""
         weights = self.inside * (-sharpness * self.off_centre).exp()
         return weights / (self.object_sum(weights) + 1e-6)
 
     def object_sum(self, values: Tensor) -> Tensor:
-        return values.new_zeros(int(self.owner.max()) + 1).index_add(0, self.owner, values)[self.owner]
+        """Return, for each place, the sum of (P,) values over the places of its object."""
+        return values.new_zeros(int(self.gt_index.max()) + 1).index_add(0, self.gt_index, values)[self.gt_index]
 
 
-def _or_none(boxes: Tensor) -> Tensor:
+def _with_dummy(boxes: Tensor) -> Tensor:
     """Return the boxes, or one far off the view if there are none."""
     return boxes if len(boxes) else boxes.new_tensor([[-999.0, -999.0, -998.0, -998.0]])
 
 
 def assign(boxes: Tensor, rows: int, columns: int, stride: float) -> Assignment:
-    """Give each place to a box that holds it: a small one, and one whose centre is near."""
-    boxes, places = _or_none(boxes), cell_centres(rows, columns, stride, boxes.device).flatten(0, 1)
+    """Assign each place on a grid to a box that holds it, preferring small boxes and near centres."""
+    boxes, places = _with_dummy(boxes), cell_centres(rows, columns, stride, boxes.device).flatten(0, 1)
     halves = (box_wh(boxes) / 2).clamp(min=0.55 * stride)  # so that the smallest box still holds a place
     across, down = (((places[:, i, None] - (boxes[:, i] + boxes[:, i + 2]) / 2) / halves[:, i]).abs() for i in (0, 1))
     reach, off_centre = torch.maximum(across, down), across.square() + down.square()
-    owner = ((off_centre + 0.25) * halves.prod(dim=1).sqrt() + 1e6 * (reach > 1)).argmin(dim=1, keepdim=True)
-    return Assignment(owner[:, 0], reach.gather(1, owner)[:, 0] <= 1, off_centre.gather(1, owner)[:, 0], reach.amin(1))
+    gt_index = ((off_centre + 0.25) * halves.prod(dim=1).sqrt() + 1e6 * (reach > 1)).argmin(dim=1, keepdim=True)
+    return Assignment(
+        gt_index[:, 0], reach.gather(1, gt_index)[:, 0] <= 1, off_centre.gather(1, gt_index)[:, 0], reach.amin(1)
+    )
 
 
 def object_sums(features: Tensor, boxes: Tensor, labels: Tensor, classes: int, patch: int) -> Tensor:
@@ -54,38 +59,42 @@ def object_sums(features: Tensor, boxes: Tensor, labels: Tensor, classes: int, p
     if len(labels):
         places = assign(boxes, features.shape[0], features.shape[1], patch)
         with_ones = F.pad(features.flatten(0, 1).float(), (0, 1), value=1.0)
-        sums.index_add_(0, labels[places.owner], with_ones * places.shared_out(2.0)[:, None])
+        sums.index_add_(0, labels[places.gt_index], with_ones * places.centre_weights(2.0)[:, None])
     return sums
 
 
-def cell_targets(marks: Targets, likeness: Tensor, near_only: bool, patch: int) -> Tensor:
+def cell_targets(targets: Targets, probe_score: Tensor, near_only: bool, patch: int) -> Tensor:
     """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the share of IoU to predict.
 
-    `likeness` is (h, w): how much each patch looks like a class that may be unmarked here. With `near_only`,
-    nothing away from the boxes is taught as background.
+    `probe_score` is (h, w): how much each patch looks like a class that may be unmarked here. With `near_only`,
+    nothing away from the boxes is background.
     """
-    rows, columns = 2 * likeness.shape[0], 2 * likeness.shape[1]
-    cells = assign(marks.boxes, rows, columns, patch / 2)
-    likeness = F.max_pool2d(F.interpolate(likeness[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1).flatten()
+    rows, columns = 2 * probe_score.shape[0], 2 * probe_score.shape[1]
+    cells = assign(targets.boxes, rows, columns, patch / 2)
+    probe_score = F.max_pool2d(
+        F.interpolate(probe_score[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1
+    ).flatten()
     # A class can colour its whole image, as a texture does, and some background must remain to learn from.
-    suspect = likeness > likeness.where(~cells.inside, torch.nan).cpu().nanquantile(1 - MOST_SUSPECT).clamp(
-        min=LIKENESS
-    )
-    background = ~cells.inside & ~suspect & ~assign(marks.ignored, rows, columns, patch / 2).inside
+    ignore_mask = probe_score > probe_score.where(~cells.inside, torch.nan).cpu().nanquantile(
+        1 - MAX_IGNORED_FRACTION
+    ).clamp(min=IGNORE_PROBE_SCORE)
+    background = ~cells.inside & ~ignore_mask & ~assign(targets.ignored, rows, columns, patch / 2).inside
     if near_only:
         background &= cells.nearest < NEAR
     # A large object counts for more than a small one, but far less than by its area.
     importance = (cells.object_sum(cells.inside.float()) / 16) ** 0.25
     weights = [
-        cells.shared_out(0.7) * importance,
-        cells.shared_out(1.5) * importance + background / POSITIVE_WEIGHT,
+        cells.centre_weights(0.7) * importance,
+        cells.centre_weights(1.5) * importance + background / POSITIVE_WEIGHT,
         cells.inside * (-0.3 * cells.off_centre).exp(),
     ]
-    return torch.cat([_or_none(marks.boxes)[cells.owner], torch.stack(weights, 1)], dim=1).view(rows, columns, 7)
+    return torch.cat([_with_dummy(targets.boxes)[cells.gt_index], torch.stack(weights, 1)], dim=1).view(
+        rows, columns, 7
+    )
 
 
 def quality_focal_loss(logits: Tensor, qualities: Tensor) -> Tensor:
-    """Return a cross-entropy against soft targets that pays little heed to what is nearly right already."""
+    """Return the quality focal loss: binary cross-entropy against soft targets, weighted by the squared error."""
     return F.binary_cross_entropy_with_logits(logits, qualities, reduction="none") * (logits.sigmoid() - qualities) ** 2
 
 
@@ -95,24 +104,26 @@ def _padded(maps: list[Tensor]) -> Tensor:
 
 
 class ProposerCriterion(nn.Module):
-    """Maps views, each with its "tokens" and its "targets", to the proposer's losses."""
+    """The dense proposer's losses, with channel dropout on its input."""
 
-    def __init__(self, proposer: DenseProposer) -> None:
+    def __init__(self, proposer: DenseProposer, generator: torch.Generator) -> None:
         super().__init__()
-        self.proposer = proposer
+        self.proposer, self.generator = proposer, generator
 
     def forward(self, views: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Return the losses by name, for views that each have "tokens" and the "targets" of `cell_targets`."""
         tokens, targets = (_padded([view[name] for view in views]) for name in ("tokens", "targets"))
         present = _padded([torch.ones_like(view["tokens"][..., :1]) for view in views]).permute(0, 3, 1, 2)
+        kept = torch.empty_like(tokens[:, :1, :1]).bernoulli_(1 - TOKEN_DROPOUT, generator=self.generator)
         with mixed_precision(tokens.device):
-            cells = self.proposer(tokens * F.dropout(torch.ones_like(tokens[:, :1, :1]), TOKEN_DROPOUT), present)
-        truth, (box_weights, weights, share) = targets[..., :4], targets[..., 4:].unbind(-1)
+            cells = self.proposer(tokens * (kept / (1 - TOKEN_DROPOUT)), present)
+        gt, (box_weights, weights, share) = targets[..., :4], targets[..., 4:].unbind(-1)
         objects = box_weights.sum().clamp(min=1)
-        errors = (cells.boxes - truth).abs() / box_wh(truth).clamp(min=self.proposer.patch / 2).repeat(1, 1, 1, 2)
+        errors = (cells.boxes - gt).abs() / box_wh(gt).clamp(min=self.proposer.patch / 2).repeat(1, 1, 1, 2)
         laplace = (errors * (-cells.log_errors).exp() + cells.log_errors).mean(dim=-1)
-        qualities = iou(cells.boxes.detach(), truth) * share
+        qualities = iou(cells.boxes.detach(), gt) * share
         return {
             "objectness": (quality_focal_loss(cells.logits, qualities) * weights).sum() / objects,
-            "overlap": 2 * ((1 - generalised_iou(cells.boxes, truth)) * box_weights).sum() / objects,
+            "overlap": 2 * ((1 - generalised_iou(cells.boxes, gt)) * box_weights).sum() / objects,
             "sides": 0.2 * (laplace * box_weights).sum() / objects,
         }

@@ -1,4 +1,4 @@
-"""Tensors that training reads again and again, in bounded memory."""
+"""A list of tensors that spills to a temporary file, so that memory stays bounded."""
 
 import tempfile
 from types import TracebackType
@@ -17,7 +17,7 @@ class SpillBuffer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.room = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else MEMORY_BYTES
+        self.free_bytes = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else MEMORY_BYTES
         self.items: list[dict[str, Tensor] | tuple[int, int]] = []
 
     def __enter__(self) -> "SpillBuffer":
@@ -29,8 +29,9 @@ class SpillBuffer:
         self.file.close()
 
     def append(self, tensors: dict[str, Tensor]) -> None:
-        self.room -= sum(tensor.nbytes for tensor in tensors.values())
-        if self.room >= 0:
+        """Add an item at the end."""
+        self.free_bytes -= sum(tensor.nbytes for tensor in tensors.values())
+        if self.free_bytes >= 0:
             self.items.append(tensors)
             return
         try:

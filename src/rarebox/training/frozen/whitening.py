@@ -1,10 +1,10 @@
-"""Closed-form fits that make frozen features easy to learn from. R: rows. D: their dimensions. C: classes."""
+"""PCA, within-class whitening and LDA, in closed form. R: rows. D: their dimensions. C: classes."""
 
 import torch
 from torch import Tensor
 
 from rarebox.geometry.statistics import class_means
-from rarebox.model.vit.dense_proposer import FixedProjection
+from rarebox.model.vit.projection import FixedProjection
 from rarebox.training.engine import distributed
 
 SHRINKAGE = 0.3
@@ -15,19 +15,19 @@ def _principal(covariance: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values[-count:].clamp(min=1e-4), vectors[:, -count:]
 
 
-def _set(reduction: FixedProjection, mean: Tensor, matrix: Tensor) -> None:
-    reduction.mean.copy_(distributed.broadcast(mean))
-    reduction.matrix.copy_(distributed.broadcast(matrix))
+def _set(projection: FixedProjection, mean: Tensor, matrix: Tensor) -> None:
+    projection.mean.copy_(distributed.broadcast(mean))
+    projection.matrix.copy_(distributed.broadcast(matrix))
 
 
-def fit_tokens(reduction: FixedProjection, patches: Tensor) -> None:
-    """Keep the main directions of (R, D) patch features, with their variances half evened out."""
+def fit_token_pca(projection: FixedProjection, patches: Tensor) -> None:
+    """Fit PCA to (R, D) patch features, with half whitening: each component is scaled by its variance to the −1/4."""
     mean, spread = patches.mean(dim=0), patches.std(dim=0) + 1e-3
-    values, vectors = _principal(((patches - mean) / spread).T.cov(), reduction.width)
-    _set(reduction, mean, vectors * values**-0.25 / values.sqrt().mean().sqrt() / spread[:, None])
+    values, vectors = _principal(((patches - mean) / spread).T.cov(), projection.out_dim)
+    _set(projection, mean, vectors * values**-0.25 / values.sqrt().mean().sqrt() / spread[:, None])
 
 
-def fit_regions(reduction: FixedProjection, features: Tensor, labels: Tensor, classes: int) -> None:
+def fit_roi_whitening(projection: FixedProjection, features: Tensor, labels: Tensor, classes: int) -> None:
     """Whiten (R, D) object features by their covariance within classes, and keep the main directions.
 
     What varies among the many examples of common classes, such as light and pose, also varies for rare ones.
@@ -42,11 +42,11 @@ def fit_regions(reduction: FixedProjection, features: Tensor, labels: Tensor, cl
     present = labels.unique()
     offsets = (means[present] - mean) @ whiten / len(present) ** 0.5
     spread = torch.diag(values / (values + SHRINKAGE * values.mean())) + 2 * offsets.T @ offsets
-    _set(reduction, mean, whiten @ _principal(spread, reduction.width)[1])
+    _set(projection, mean, whiten @ _principal(spread, projection.out_dim)[1])
 
 
 def fit_lda_probes(patches: Tensor, means: Tensor) -> Tensor:
-    """Return (D + 1, C) linear maps, bias last, that give 0 for an average patch and 1 for a class's (C, D) mean."""
+    """Return (D + 1, C) LDA probes, bias last, that give 0 for an average patch and 1 for a class's (C, D) mean."""
     centre = patches.mean(dim=0)
     covariance, offsets = (patches - centre).T.cov(), (means - centre).T
     ridge = (0.1 * covariance.diag().mean() + 1e-6) * torch.eye(len(covariance))

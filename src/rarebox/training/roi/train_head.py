@@ -1,4 +1,4 @@
-"""Training a head on regions that were pooled once. R: regions. C: classes. N: classes plus background."""
+"""Trains an RoI head on features that were pooled once. R: RoIs. C: classes. N: classes plus background."""
 
 import math
 from collections.abc import Iterator
@@ -10,20 +10,20 @@ from torch.nn import functional as F
 
 from rarebox.geometry.statistics import class_means
 from rarebox.training.engine import distributed
-from rarebox.training.engine.loop import Schedule, fit, seed_of
-from rarebox.training.engine.run_dir import RunDir
+from rarebox.training.engine.loop import Schedule, fit
+from rarebox.training.engine.run import Run, seed_of
 from rarebox.training.roi.criterion import HeadCriterion, RoIBatch
 from rarebox.training.roi.table import RoITable
 
-BATCH = 256
-RATE, DECAY = 1.5e-3, 1.0
+ROIS_PER_STEP = 256
+HEAD_LR, HEAD_WEIGHT_DECAY = 1.5e-3, 1.0
 NOISE = 0.5
-BORROWED_SPREAD = 0.8
+VARIANCE_TRANSFER_SCALE = 0.8
 # A region away from the labels is background up to the first objectness, and surely some object from the second.
 OBJECT_LIKE, SURELY_OBJECT = 0.2, 0.5
 UNMARKED_ODDS = 3.0  # log: a class is far commoner than its few marked examples say
 MISSED_ODDS = -1.0  # log: an object of a labelled class may have been overlooked
-# The share of the steps before undecided regions take part. Any sooner, and a rare class can swallow its look-alike.
+# The fraction of the steps before pseudo-labels take part. Any sooner, and a rare class can swallow its look-alike.
 LABELS_FIRST = 0.6
 
 
@@ -33,11 +33,11 @@ def head_steps(classes: int, effort: float) -> int:
 
 @dataclass(frozen=True)
 class RoISampler:
-    """A table, with how often each row is drawn and what its undecided rows may be."""
+    """An RoI table with each row's sampling weight, and the unmarked rows that may get a pseudo-label."""
 
     table: RoITable
     weights: Tensor  # (R,)
-    undecided: Tensor  # (R,)
+    pseudo_candidates: Tensor  # (R,)
     not_exhaustive: Tensor  # (V, C)
 
     @classmethod
@@ -48,67 +48,85 @@ class RoISampler:
         is_object, rows = table.labels < count, torch.bincount(table.labels, minlength=count + 1)[:count]
         class_weights = class_weights * (rows > 0)
         by_class = F.pad(class_weights / class_weights.sum().clamp(min=1e-9) / rows.clamp(min=1), (0, 1))
-        undecided = table.apart & (table.objectness > OBJECT_LIKE) & not_exhaustive.any(dim=1)[table.view]
-        inferred = undecided & (table.objectness > SURELY_OBJECT) & infer
-        hardness = table.objectness.clamp(min=0.02).sqrt() * ~is_object * (inferred | ~undecided)
+        pseudo_candidates = table.far_from_gt & (table.objectness > OBJECT_LIKE) & not_exhaustive.any(dim=1)[table.view]
+        pseudo_labelled = pseudo_candidates & (table.objectness > SURELY_OBJECT) & infer
+        hardness = table.objectness.clamp(min=0.02).sqrt() * ~is_object * (pseudo_labelled | ~pseudo_candidates)
         weights = by_class[table.labels] + hardness / hardness.sum().clamp(min=1e-9)
-        return cls(table, weights, undecided, not_exhaustive)
+        return cls(table, weights, pseudo_candidates, not_exhaustive)
 
     def to(self, device: torch.device) -> "RoISampler":
+        """Return the sampler on that device."""
         return RoISampler(
-            self.table.to(device), self.weights, self.undecided.to(device), self.not_exhaustive.to(device)
+            self.table.to(device), self.weights, self.pseudo_candidates.to(device), self.not_exhaustive.to(device)
         )
 
-    def possible(self, rows: Tensor) -> Tensor:
+    def label_log_prior(self, rows: Tensor) -> Tensor:
         """Return (R, N) log-weights of what each of those rows may be."""
         table = self.table
         odds = F.pad(torch.where(self.not_exhaustive[table.view[rows]], UNMARKED_ODDS, MISSED_ODDS), (0, 1))
-        return torch.where(self.undecided[rows, None], odds, -math.inf).scatter(1, table.labels[rows, None], 0.0)
+        return torch.where(self.pseudo_candidates[rows, None], odds, -math.inf).scatter(
+            1, table.labels[rows, None], 0.0
+        )
 
 
 def _draws(weights: Tensor, steps: int, generator: torch.Generator) -> Tensor:
     if not steps:
-        return torch.zeros(0, BATCH, dtype=torch.long)
-    return torch.multinomial(weights.cpu().double() + 1e-30, steps * BATCH, True, generator=generator).view(-1, BATCH)
+        return torch.zeros(0, ROIS_PER_STEP, dtype=torch.long)
+    return torch.multinomial(weights.cpu().double() + 1e-30, steps * ROIS_PER_STEP, True, generator=generator).view(
+        -1, ROIS_PER_STEP
+    )
 
 
-def teach(name: str, objective: HeadCriterion, lessons: RoISampler, steps: int, run: RunDir) -> None:
-    """Run one stage of the head."""
-    table, classes = lessons.table, lessons.not_exhaustive.shape[1]
+def train_head(name: str, criterion: HeadCriterion, sampler: RoISampler, steps: int, run: Run) -> None:
+    """Run one stage of a head's training, with Gaussian noise and intra-class variance transfer as augmentation."""
+    table, classes = sampler.table, sampler.not_exhaustive.shape[1]
     generator, device = torch.Generator().manual_seed(seed_of(run.seed, name)), table.labels.device
-    early = 0 if objective.teacher else round(LABELS_FIRST * steps)
+    early = 0 if criterion.teacher else round(LABELS_FIRST * steps)
     draws = [
-        _draws(lessons.weights.cpu() * ~lessons.undecided.cpu(), early, generator),
-        _draws(lessons.weights, steps - early, generator),
+        _draws(sampler.weights.cpu() * ~sampler.pseudo_candidates.cpu(), early, generator),
+        _draws(sampler.weights, steps - early, generator),
     ]
     rows_by_step = torch.cat(draws).to(device)
 
     # Each object also takes on the way in which some other object differs from its class's mean.
     is_object, features = table.labels < classes, table.features.float()
     means = class_means(features.cpu(), table.labels.cpu(), classes + 1).to(device)
-    lenders_by_step = _draws((table.overlap > 0.6).float(), steps, generator).to(device)
+    donors_by_step = _draws((table.gt_iou > 0.6).float(), steps, generator).to(device)
     regress = (is_object & (table.objectness >= 0)).float()
 
     def batches(first: int) -> Iterator[list[RoIBatch]]:
         for step in range(first, steps):
-            rows, lenders = (
-                drawn[step, distributed.rank() :: distributed.world_size()] for drawn in (rows_by_step, lenders_by_step)
+            rows, donors = (
+                drawn[step, distributed.rank() :: distributed.world_size()] for drawn in (rows_by_step, donors_by_step)
             )
-            own = features[rows]
-            borrowed = (features[lenders] - means[table.labels[lenders]]) * is_object[rows, None]
-            varied = own + BORROWED_SPREAD * borrowed + NOISE * torch.randn_like(own)
-            yield [RoIBatch(varied, table.labels[rows], table.deltas[rows], regress[rows], lessons.possible(rows), own)]
+            clean = features[rows]
+            residuals = (features[donors] - means[table.labels[donors]]) * is_object[rows, None]
+            augmented = (
+                clean
+                + VARIANCE_TRANSFER_SCALE * residuals
+                + NOISE * torch.randn(clean.shape, device=device, generator=run.generator)
+            )
+            yield [
+                RoIBatch(
+                    augmented,
+                    table.labels[rows],
+                    table.deltas[rows],
+                    regress[rows],
+                    sampler.label_log_prior(rows),
+                    clean,
+                )
+            ]
 
-    learning = [p for p in objective.parameters() if p.requires_grad]
+    learning = [p for p in criterion.parameters() if p.requires_grad]
     groups = [
-        {"params": [p for p in learning if p.dim() > 1], "weight_decay": DECAY},
+        {"params": [p for p in learning if p.dim() > 1], "weight_decay": HEAD_WEIGHT_DECAY},
         {"params": [p for p in learning if p.dim() <= 1], "weight_decay": 0.0},
     ]
     fit(
         name,
-        objective,
+        criterion,
         batches,
         [torch.optim.AdamW(groups, fused=True)],
-        Schedule(steps, RATE, min(20, steps // 4)),
+        Schedule(steps, HEAD_LR, min(20, steps // 4)),
         run,
     )

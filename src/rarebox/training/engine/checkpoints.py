@@ -1,11 +1,11 @@
-"""The folder of a run, which is the model's folder: it holds checkpoints until the model is written into it."""
+"""Where a run keeps its checkpoints and its log: in memory, or in the model's folder until the model is there."""
 
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 from torch import Tensor
@@ -18,26 +18,59 @@ from rarebox.model.tensor_file import read_tensors, write_tensors
 from rarebox.training.engine import distributed
 
 
-class RunDir:
-    """Where a run keeps its checkpoints and its log. Only the first process writes."""
+class CheckpointStore(Protocol):
+    """Named tensors that outlast an interruption, and a log of metrics."""
 
-    def __init__(self, folder: Path, seed: int, board: Any = None) -> None:
-        self.folder, self.seed, self.board = folder, seed, board
+    def load(self, name: str) -> dict[str, Tensor] | None:
+        """Return what was saved under that name, if anything was."""
 
-    def checkpoint(self, stage: str) -> Path:
-        return self.folder / UNFINISHED / f"{stage}.safetensors"
-
-    def load_or_compute(self, name: str, compute: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
-        """Return what all processes compute together, or what they did before the run was interrupted."""
-        with suppress(RareboxError):
-            return read_tensors(self.checkpoint(name))
-        tensors = dict(compute())
-        if distributed.rank() == 0:
-            write_tensors(self.checkpoint(name), tensors)
-        return tensors
+    def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        """Keep the tensors as they are now."""
 
     def log_metrics(self, stage: str, step: int, kind: str, values: Mapping[str, Any]) -> None:
         """Log a stage's "losses" or its "val" scores."""
+
+    def truncate_log(self, stage: str, step: int) -> None:
+        """Forget what the log says of a stage after that step, which is about to be done again."""
+
+
+class MemoryStore:
+    """A `CheckpointStore` that keeps its tensors in a dictionary, and no log."""
+
+    def __init__(self, saved: Mapping[str, Mapping[str, Tensor]] | None = None) -> None:
+        self.saved = dict(saved or {})
+
+    def load(self, name: str) -> dict[str, Tensor] | None:
+        return dict(self.saved[name]) if name in self.saved else None
+
+    def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        self.saved[name] = {key: tensor.detach().clone() for key, tensor in tensors.items()}
+
+    def log_metrics(self, stage: str, step: int, kind: str, values: Mapping[str, Any]) -> None:
+        pass
+
+    def truncate_log(self, stage: str, step: int) -> None:
+        pass
+
+
+class RunDir:
+    """A `CheckpointStore` in a model's folder. Only the first process writes."""
+
+    def __init__(self, folder: Path, board: Any = None) -> None:
+        self.folder, self.board = folder, board
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def load(self, name: str) -> dict[str, Tensor] | None:
+        path = self.folder / UNFINISHED / f"{name}.safetensors"
+        return read_tensors(path) if path.exists() else None
+
+    def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        if distributed.rank() == 0:
+            write_tensors(self.folder / UNFINISHED / f"{name}.safetensors", tensors, durable=True)
+
+    def log_metrics(self, stage: str, step: int, kind: str, values: Mapping[str, Any]) -> None:
         if distributed.rank():
             return
         path = self.folder / LOG_FILE
@@ -54,7 +87,6 @@ class RunDir:
                     self.board.add_scalar(f"{stage}/{name}", value, step)
 
     def truncate_log(self, stage: str, step: int) -> None:
-        """Forget what the log says of a stage after that step, which is about to be done again."""
         path = self.folder / LOG_FILE
         if distributed.rank() or not path.exists():
             return
@@ -64,7 +96,7 @@ class RunDir:
             draft.write_text("".join(kept), encoding="utf-8")
 
 
-def _claim(folder: Path, description: Mapping[str, Any], stack: ExitStack) -> None:
+def _claim(folder: Path, fingerprint: Mapping[str, Any], stack: ExitStack) -> None:
     try:
         (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
         stack.enter_context(FileLock(folder / UNFINISHED / "lock", timeout=0))
@@ -72,11 +104,11 @@ def _claim(folder: Path, description: Mapping[str, Any], stack: ExitStack) -> No
         raise RareboxError(f"{folder}: another process is training into it. Wait, or choose another --out.") from error
     except OSError as error:
         raise RareboxError(f"{folder}: cannot be written: {error.strerror}.") from error
-    if is_finished(folder, description):
+    if is_finished(folder, fingerprint):
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
         raise RareboxError(f"{folder}: another process has just finished this run.")
     with atomic_file(folder / UNFINISHED / "run.json") as draft:
-        draft.write_text(json.dumps(description, indent=1), encoding="utf-8")
+        draft.write_text(json.dumps(fingerprint, indent=1), encoding="utf-8")
     for draft in folder.glob(".*.partial.*"):  # left by a kill
         draft.unlink()
 
@@ -88,17 +120,17 @@ def _board(folder: Path) -> Any:
 
 
 @contextmanager
-def open_run(folder: Path, description: Mapping[str, Any], seed: int, *, tensorboard: bool = False) -> Iterator[RunDir]:
-    """Hold the folder for this run. If the block ends well, the checkpoints go."""
+def open_run_dir(folder: Path, fingerprint: Mapping[str, Any], *, tensorboard: bool = False) -> Iterator[RunDir]:
+    """Lock a model's folder for this run. If the block ends well, the checkpoints are deleted."""
     with ExitStack() as stack:
         board = None
         with distributed.barrier_on_error():
             if distributed.rank() == 0:
-                _claim(folder, description, stack)
+                _claim(folder, fingerprint, stack)
                 board = stack.enter_context(_board(folder)) if tensorboard else None
         with distributed.barrier_on_error():
             if not (folder / UNFINISHED).is_dir():
                 raise RareboxError(f"{folder}: must be on a disk that all the job's machines share.")
-        yield RunDir(folder, seed, board)
+        yield RunDir(folder, board)
     if distributed.rank() == 0:
         shutil.rmtree(folder / UNFINISHED, ignore_errors=True)

@@ -1,0 +1,105 @@
+"""Migrations of a saved model, from each released format to the next. They change nothing on disk.
+
+A step is never edited once it is released, and spells out the constants of its day instead of importing today's.
+Tensors are handled through their methods alone, so that this module needs no torch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Content = dict[str, Any]  # model.json
+Tensors = dict[str, Any]
+
+
+class Migration(NamedTuple):
+    """One step. The functions for tensors also get the card's content as it was before the step."""
+
+    card: Callable[[Content], Content]
+    weights: Callable[[Tensors, Content], Tensors]
+    replay: Callable[[Tensors, Content], Tensors]
+
+
+_VIT_1 = {
+    **{"family": "vit", "block_quarters": [1, 2, 3, 4], "patch_norm": False, "token_dim": 384, "proposer_dim": 96},
+    **{"cell_dim": 32, "dilations": [1, 2, 4, 1], "min_peaks": 300, "min_voters": 1500, "vote_iou": 0.6},
+    **{"min_proposals": 100, "core_scale": 0.7, "context_scale": 1.5, "roi_dim": 512, "head_dim": 256},
+    "containment_penalty": 0.55,
+}
+_RCNN_1 = {
+    **{"family": "rcnn", "fpn_channels": 256, "anchor_side": 8, "anchor_ratios": [0.5, 1.0, 2.0]},
+    **{"proposal_nms_iou": 0.7, "proposals": 1000, "roi_bins": 7, "head_dim": 1024},
+}
+_DEFAULTS_1 = {
+    **{"preset": "fast", "method": "digeo", "effort": 1.0, "seed": 0, "loss": "cross-entropy", "warmup_steps": 200},
+    **{"background_centres": 1, "learned_background": False, "shared_feature": False, "tune_on": "balanced"},
+    **{"tuning_gradient_scale": 0.001, "infer_unmarked": True, "rate_drops": [0.6, 0.8], "short_sides": [480, 800]},
+    **{"regions_per_image": 512, "rate": 4e-3, "batch_size": 4, "min_score": 1e-3},
+}
+_PRESET_DEFAULTS_1: dict[str, Content] = {
+    "fast": {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m"},
+    "accurate": {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"},
+    "paper": {"backbone": "resnet101.a1_in1k", "rate": 0.02, "batch_size": 16, "min_score": 0.05}
+    | {"image_size": 1333, "steps": 20_000, "tile": 0, "max_detections": 100},
+}
+
+
+def _card_1(card: Content) -> Content:
+    settings = {name: "auto" if value is None else value for name, value in card["settings"].items()}
+    method, was_added_to = settings["method"], "model" in card["run"]
+    if settings["centres"] == "auto":
+        is_etf = method in ("digeo", "prior") or settings["start"] == "prior"
+        settings["centres"] = "etf" if is_etf else "cosine" if method in ("tfa", "retentive") else "linear"
+    architecture = (_RCNN_1 if settings["preset"] == "paper" else _VIT_1) | {"nms_iou": 0.5, "incremental_dim": 256}
+    defaults = {} if was_added_to else _DEFAULTS_1 | _PRESET_DEFAULTS_1[settings["preset"]]
+    return card | {
+        "settings": settings | {"tile": card["settings"]["tile"] or 0},
+        "architecture": architecture | {"has_base_head": method == "retentive", "has_incremental_head": was_added_to},
+        "run": {name: value for name, value in card["run"].items() if value != defaults.get(name)},
+        "format": 2,
+    }
+
+
+def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:
+    for old, new in names.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def _weights_1(weights: Tensors, _: Content) -> Tensors:
+    names = {"addition.finder.": "proposer.novel.", "addition.": "incremental_head.", "retained.": "base_head."}
+    names |= {".reduction.": ".projection.", ".classifier.unknown": ".classifier.unseen_mask"}
+    return {name: tensor for name, tensor in _renamed(weights, names).items() if ".patch_embed.norm." not in name}
+
+
+def _replay_1(replay: Tensors, card: Content) -> Tensors:
+    """Format 1 did not record which image anything came from, so all of it goes under image 0."""
+    names = {"regions.": "rois.", ".overlap": ".gt_iou", ".apart": ".far_from_gt", "example": "exemplar"}
+    replay = _renamed(replay, names)
+    integers, counts = replay["rois.view"], [card["counts"][name] for name in card["classes"]]
+    labels = integers.new_tensor(range(len(counts))).repeat_interleave(integers.new_tensor(counts))
+    return replay | {
+        "rois.image": 0 * integers,
+        "labels.image": 0 * labels,
+        "labels.labels": labels,
+        "labels.boxes": labels.new_zeros(len(labels), 4).float(),
+        **{name.replace("tokens", "images"): integers.new_zeros(1) for name in replay if name.endswith(".tokens")},
+    }
+
+
+MIGRATIONS = {1: Migration(_card_1, _weights_1, _replay_1)}  # by the format that each reads
+FORMAT = max(MIGRATIONS) + 1
+
+
+def migrate_card(content: Content) -> Content:
+    """Return the content of a model.json of any released format as today's format has it."""
+    while content["format"] < FORMAT:
+        content = MIGRATIONS[content["format"]].card(content)
+    return content
+
+
+def migrate_tensors(kind: str, tensors: Tensors, content: Content) -> Tensors:
+    """Return the "weights" or the "replay" buffer of the model with that stored card, in today's format."""
+    while content["format"] < FORMAT:
+        step = MIGRATIONS[content["format"]]
+        tensors, content = getattr(step, kind)(tensors, content), step.card(content)
+    return tensors

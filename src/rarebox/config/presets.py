@@ -1,0 +1,51 @@
+"""The presets: each is an architecture, with the defaults that suit it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rarebox.config.architecture import Architecture, RCNNArchitecture, ViTArchitecture
+
+PresetName = Literal["fast", "accurate", "paper"]
+
+
+@dataclass(frozen=True)
+class Preset:
+    """All that differs between presets. The type of the architecture picks the builder and the trainer."""
+
+    architecture: Architecture
+    defaults: Mapping[str, Any]  # for the settings that are left at "auto"
+    steps: int  # of a stage, or of the proposer on the usual number of views where the backbone is frozen
+    frozen: bool = True  # whether the backbone stays as it was pretrained
+    patch_budget: tuple[int, int] = (0, 0)  # the fewest and the most patches in a view, where the data picks the size
+    background_share: float = 1.0  # background's pseudo-count for the margins, as a share of the boxes
+    scores_use_objectness: bool = True
+    threshold: float | None = None  # one score threshold for all classes, in place of one by the number of boxes
+
+
+_FROZEN = {"rate": 4e-3, "batch_size": 4, "min_score": 1e-3}
+
+PRESETS: dict[str, Preset] = {
+    "fast": Preset(
+        ViTArchitecture(),
+        _FROZEN | {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m"},
+        steps=700,
+        patch_budget=(780, 1040),
+    ),
+    "accurate": Preset(
+        ViTArchitecture(),
+        _FROZEN | {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"},
+        steps=1400,
+        patch_budget=(780, 1700),
+    ),
+    "paper": Preset(
+        RCNNArchitecture(),
+        {"backbone": "resnet101.a1_in1k", "rate": 0.02, "batch_size": 16, "min_score": 0.05}
+        | {"image_size": 1333, "tile": 0, "max_detections": 100},
+        steps=20_000,
+        frozen=False,
+        background_share=7_000 / 41_084,  # the authors' pseudo-count, against the base boxes of VOC's first split
+        scores_use_objectness=False,
+        threshold=0.5,
+    ),
+}

@@ -1,0 +1,29 @@
+import pytest
+from samples import sample
+
+from rarebox.config.settings import settings_from
+from rarebox.data.dataset import Dataset
+from rarebox.training.auto_config import auto_image_size, auto_max_detections
+
+
+@pytest.mark.parametrize(
+    ("size_wh", "side", "image_size", "tile"),
+    [
+        ((416, 416), 200, 392, None),
+        ((576, 768), 35, 518, None),
+        ((200, 200), 80, 392, None),
+        ((4000, 3000), 900, 448, None),
+        ((2000, 2000), 20, 448, 358),
+        ((4000, 3000), 60, 448, 800),
+        ((300, 300), 6, 448, None),
+    ],
+)
+def test_sizes_follow_from_the_boxes(size_wh, side, image_size, tile):
+    data = Dataset([sample([0, 0, side, side], "a", size_wh)], ("a",))
+    assert auto_image_size(settings_from({}), data, 14) == (image_size, tile or 0)
+
+
+@pytest.mark.parametrize(("boxes", "room"), [(3, 100), (200, 300), (2000, 600)])
+def test_crowded_data_gets_more_detections(boxes, room):
+    data = Dataset([sample([[0, 0, 9, 9]] * boxes, "a" * boxes)], ("a",))
+    assert auto_max_detections(data) == room
