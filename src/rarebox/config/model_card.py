@@ -40,6 +40,7 @@ class ModelCard:
     run: dict[str, Any] = field(default_factory=dict)  # the command's fingerprint, to recognise it when it is repeated
     checksums: dict[str, int] = field(default_factory=dict)  # of each tensor file, and of this card
     image_digests: list[str] = field(default_factory=list)  # of the training images, to notice them in test data
+    untiled: list[str] = field(default_factory=list)  # the classes too large to be looked for in the model's tiles
     architecture: Architecture = field(default_factory=ViTArchitecture)
     format: int = FORMAT
 
