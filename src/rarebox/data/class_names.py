@@ -1,14 +1,20 @@
 """One spelling for each class, across sources."""
 
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rarebox.data.dataset import Problem
 from rarebox.data.formats.raw import RawAnnotations
+
+MIN_TYPO_LETTERS = 5  # shorter words that differ by a letter are mostly different words: cat, car
+_PLURALS = (("s", ""), ("es", ""), ("ies", "y"))
+# Separators beside a letter, and the step from lower to upper case. 1.5 is not 15, and A- is not A.
+_WORD_BREAK = re.compile(r"(?<=\w)[ _./-]+(?=[^\W\d])|(?<=[^\W\d])[ _./-]+(?=\w)|(?<=[a-z])(?=[A-Z])")
 
 
 def normalise_name(name: str) -> str:
@@ -27,6 +33,45 @@ def resolve_names(names: Collection[str], classes: Collection[str]) -> dict[str,
     exact = set(names).intersection(classes)
     unclaimed = {class_key(name): name for name in classes if name not in exact}
     return {name: name if name in exact else unclaimed.get(class_key(name), name) for name in names}
+
+
+def near_duplicate_names(names: Iterable[str], known: Iterable[str] = ()) -> list[tuple[str, str]]:
+    """Return pairs of a name and an earlier or `known` one that probably means the same class.
+
+    The two differ by a plural, by accents, by separators, or by one typing error in a long word.
+    """
+    known = dict.fromkeys(known)
+    first_with: dict[str, str] = {}
+    pairs: dict[tuple[str, str], None] = {}
+    for name in dict.fromkeys([*known, *names]):
+        for variant in _variants(name):
+            other = first_with.setdefault(variant, name)
+            if name not in known and name.casefold() != other.casefold():
+                pairs[name, other] = None
+    return list(pairs)
+
+
+def _variants(name: str) -> Iterator[str]:
+    """Yield forms of a name, of which near duplicates share at least one."""
+    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", name))
+    words = [word.casefold() for word in _WORD_BREAK.split(plain)]
+    for index, word in enumerate(words):
+        forms = [word, *(word.removesuffix(end) + new for end, new in _PLURALS if word.endswith(end))]
+        forms = [form for form in forms if form == word or len(form) > 2]
+        if word.isascii() and word.isalpha() and len(word) >= MIN_TYPO_LETTERS:
+            forms += _typo_patterns(word)
+        yield from ("".join([*words[:index], form, *words[index + 1 :]]) for form in forms)
+
+
+def _typo_patterns(word: str) -> Iterator[str]:
+    """Yield patterns for a letter that is missing, wrong or swapped with the next. `?` stands for any letter."""
+    # The first letter is seldom mistyped (carrot, parrot), and a last one may be a serial (classa, classb).
+    for at in range(1, len(word) + 1):
+        head, tail = word[:at], word[at:]
+        yield f"{head}({''.join(sorted(tail[:2]))}){tail[2:]}"
+        for rest in (tail, tail[1:]):
+            if len(head + rest) >= MIN_TYPO_LETTERS + (0 if rest else 2):
+                yield f"{head}?{rest}"
 
 
 def unify_names(raws: Sequence[RawAnnotations], known: Sequence[str]) -> list[Problem]:
@@ -54,7 +99,12 @@ def unify_names(raws: Sequence[RawAnnotations], known: Sequence[str]) -> list[Pr
                 problems.append(Problem("merged-class", str(raw.file), message))
     for raw in raws:
         lost = [name for problem in raw.problems for name in problem.lost]
-        _respell(raw, {name: spellings.setdefault(key(name), normalise_name(name)) for name in [*raw.names, *lost]})
+        stated = [statement for record in raw.records for statement in record.statements]
+        names = dict.fromkeys([*raw.names, *lost, *(statement.name for statement in stated)])
+        new = {name: spellings.setdefault(key(name), normalise_name(name)) for name in names}
+        _respell(raw, new)
+        for statement in stated:
+            statement.name = new[statement.name]
     return problems
 
 

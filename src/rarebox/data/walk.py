@@ -10,9 +10,11 @@ from pathlib import Path
 from rarebox.data.images import IMAGE_SUFFIXES
 from rarebox.errors import RareboxError
 from rarebox.files.limits import MAX_FILES
+from rarebox.files.parsing import read_json
 
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "anns", "ann", "xmls", "xml")
+PROJECT_FILE, PROJECT_KEY, PROJECT_LABELS = "project.json", "rarebox_project", "labels"
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -83,8 +85,19 @@ def listing(folder: str) -> Listing:
         return Listing(folder, set(), [])
 
 
+def _is_project(found: Listing) -> bool:
+    try:
+        settings = read_json(Path(found.folder, PROJECT_FILE)) if PROJECT_FILE in found.files else None
+    except RareboxError:  # another program's, which is reported if it is read as labels
+        return False
+    return isinstance(settings, dict) and PROJECT_KEY in settings
+
+
 def walk(root: Path, *, strict: bool = True) -> Iterator[str]:
-    """Yield the files under a folder in a fixed order, less hidden ones and the pictures that `predict` draws."""
+    """Yield the files under a folder in a fixed order, less hidden ones and the pictures that `predict` draws.
+
+    Of a labelling project only the labels are listed, since its models and exports hold older copies of them.
+    """
     pending: list[tuple[str, tuple[Path, ...]]] = [(root.as_posix(), ())]
     count = 0
     while pending:
@@ -98,6 +111,8 @@ def walk(root: Path, *, strict: bool = True) -> Iterator[str]:
             if strict:
                 raise RareboxError(f"{folder}: cannot be read: {error.strerror}.") from error
             continue
+        if _is_project(found):
+            found = Listing(folder, set(), [name for name in found.folders if name == PROJECT_LABELS])
         count += len(found.files)
         if count > MAX_FILES:
             raise RareboxError(f"{root}: holds more than the limit of {MAX_FILES:,} files. Name a smaller folder.")

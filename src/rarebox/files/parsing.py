@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError, indent, tostring
+from xml.etree.ElementTree import Element, ParseError, SubElement, indent, tostring
 
 import yaml
 from defusedxml import DefusedXmlException, ElementTree
@@ -144,6 +144,12 @@ def as_records(value: object, where: object, what: str) -> list[dict[str, Any]]:
 def decimal(value: float) -> str:
     """Return a coordinate to a ten-thousandth of a pixel, and a whole number without a point."""
     return f"{value:.4f}".rstrip("0").rstrip(".")
+
+
+def add_children(parent: Element, **values: object) -> None:
+    """Give an XML element one child for each keyword, with the value as its text."""
+    for tag, value in values.items():
+        SubElement(parent, tag).text = str(value)
 
 
 def xml_text(element: Element) -> str:

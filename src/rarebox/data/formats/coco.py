@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rarebox.data.dataset import Problem, Sample
+from rarebox.data.formats import statements
 from rarebox.data.formats.raw import BoxColumns, ImageRecord, RawAnnotations
 from rarebox.data.formats.shapes import extent
 from rarebox.errors import RareboxError
@@ -65,6 +66,9 @@ def read(path: Path, document: dict[str, Any]) -> RawAnnotations:
         raw.category_ids.setdefault(name, category["id"])
         if isinstance(category.get("frequency"), str):
             raw.frequencies[name] = category["frequency"]
+    if raw.category_ids.pop(statements.TAG_LABEL, None) is not None:
+        raw.boxes = boxes[boxes.label != names.index(statements.TAG_LABEL)]
+        raw.mark_statements_lost()
     if _look_like_corners(boxes, records):
         message = "its boxes look like [x0, y0, x1, y1], but are read as COCO's [x, y, width, height]."
         raw.problems.append(Problem("suspect", str(path), message))
@@ -108,6 +112,8 @@ def _image_records(
     for image in images:
         key = _id(image, path, "image")
         record = ImageRecord(path, _references(image), as_size(image.get("width"), image.get("height"), path), key)
+        if statements.KEY in image:
+            record.statements = statements.parse(image[statements.KEY], f"{path}: image {brief(key)}")
         if "neg_category_ids" in image or "not_exhaustive_category_ids" in image:
             record.absent = named(image, "neg_category_ids")
             record.not_exhaustive = named(image, "not_exhaustive_category_ids")
@@ -204,6 +210,9 @@ def write(
             if sample.absent is not None:
                 for key, names in (("neg", sample.absent), ("not_exhaustive", sample.not_exhaustive)):
                     image[f"{key}_category_ids"] = [category_ids[n] for n in sorted(names) if n in category_ids]
+            # LVIS's own fields would change how evaluators score the file, so they are not used for other data.
+            if (sample.absent is None or sample.rejected or sample.proposed) and (rows := statements.rows_of(sample)):
+                image[statements.KEY] = rows
             images.append(image)
             for index, (x0, y0, x1, y1) in enumerate(sample.boxes.tolist()):
                 area = (x1 - x0) * (y1 - y0) if sample.areas is None else float(sample.areas[index])

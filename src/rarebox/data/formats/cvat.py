@@ -1,18 +1,23 @@
 """CVAT XML 1.1, for images and for video frames."""
 
+import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element, SubElement
 
 from rarebox.data.dataset import Sample
+from rarebox.data.formats import statements
 from rarebox.data.formats.raw import AnnotationBuilder, RawAnnotations
 from rarebox.data.formats.shapes import Shape, add_shapes, extent, rotated_box, rotated_ellipse
 from rarebox.errors import RareboxError
-from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
+from rarebox.files.parsing import add_children, as_flag, as_name, as_number, as_size, decimal, xml_text
 
 CORNERS = ("xtl", "ytl", "xbr", "ybr")
 OPEN_SHAPES = ("polyline", "points", "skeleton", "cuboid")
+LABELS_FILE = "cvat-labels.json"
+TAG_ATTRIBUTES = {"class": ("text", ""), "complete": ("checkbox", "false"), "proposed": ("text", "")}  # type, default
 
 
 def recognises(root: Element) -> bool:
@@ -36,9 +41,18 @@ def read(path: Path, root: Element, chosen_subsets: Collection[str] | None = Non
             raise RareboxError(f"{path}: an <image> has no `name`. Give it its file's name.")
         where = f"{path}: {name}"
         size = as_size(image.get("width"), image.get("height"), where)
-        builder.add_image(path, [f"{subset}/{name}" if subset else "", name], size)
+        tags = [_attributes(tag) for tag in image.findall("tag") if tag.get("label") == statements.TAG_LABEL]
+        builder.add_image(path, [f"{subset}/{name}" if subset else "", name], size, statements.parse(tags, where))
         add_shapes(builder, _shapes(builder, image, where))
-    return builder.finish()
+    raw = builder.finish()
+    # The export for video has tracks and no tags.
+    if root.find("image") is None and statements.TAG_LABEL in (name.text for name in root.iterfind("meta//label/name")):
+        raw.mark_statements_lost()
+    return raw
+
+
+def _attributes(element: Element) -> dict[str | None, str | None]:
+    return {attribute.get("name"): attribute.text for attribute in element.findall("attribute")}
 
 
 def _frames(path: Path, root: Element) -> list[Element]:
@@ -61,7 +75,7 @@ def _shapes(builder: AnnotationBuilder, image: Element, where: str) -> Iterator[
         if element.tag in OPEN_SHAPES:
             builder.skip_shape(as_name(element.get("label"), where), element.tag)
         elif element.tag != "tag":
-            flags = {flag.get("name"): as_flag(flag.text) for flag in element.findall("attribute")}
+            flags = {name: as_flag(text) for name, text in _attributes(element).items()}
             group = element.get("group_id") if element.tag != "box" and element.get("group_id") != "0" else None
             name, xyxy = as_name(element.get("label"), where), _box(element, where)
             yield Shape(name, xyxy, flags.get("iscrowd", False), flags.get("difficult", False), group)
@@ -86,12 +100,33 @@ def _box(element: Element, where: str) -> tuple[float, ...]:
     return extent([as_number(value, where, "a polygon's coordinate") for point in points for value in point])
 
 
-def write(path: Path, samples: Iterable[Sample], classes: Sequence[str]) -> None:
-    """Write samples as CVAT for images 1.1."""
+def _label_specs(classes: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the labels in the form that CVAT's "Raw" label editor takes."""
+    attributes = [
+        {"name": name, "mutable": False, "input_type": kind, "default_value": default, "values": [default]}
+        for name, (kind, default) in TAG_ATTRIBUTES.items()
+    ]
+    tag = {"name": statements.TAG_LABEL, "type": "tag", "attributes": attributes}
+    return [*({"name": name, "type": "any", "attributes": []} for name in classes), tag]
+
+
+def _meta(label_specs: list[dict[str, Any]]) -> Element:
     meta = Element("meta")
     labels = SubElement(SubElement(meta, "task"), "labels")
-    for name in classes:
-        SubElement(SubElement(labels, "label"), "name").text = name
+    for spec in label_specs:
+        label = SubElement(labels, "label")
+        add_children(label, name=spec["name"], type=spec["type"])
+        attributes = SubElement(label, "attributes")
+        for attribute in spec["attributes"]:
+            add_children(SubElement(attributes, "attribute"), **attribute | {"values": attribute["default_value"]})
+    return meta
+
+
+def write(path: Path, samples: Iterable[Sample], classes: Sequence[str]) -> None:
+    """Write samples as CVAT for images 1.1, and beside it the labels that a task needs in order to import them."""
+    specs = _label_specs(classes)
+    meta = _meta(specs)
+    path.with_name(LABELS_FILE).write_text(json.dumps(specs, indent=2), encoding="utf-8")
     with path.open("w", encoding="utf-8") as stream:
         stream.write(f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n{xml_text(meta)}')
         for number, sample in enumerate(samples):
@@ -102,5 +137,9 @@ def write(path: Path, samples: Iterable[Sample], classes: Sequence[str]) -> None
                 element = SubElement(image, "box", {"label": name, "occluded": "0", **corners, "z_order": "0"})
                 for flag in ["iscrowd"] * crowd + ["difficult"] * difficult:
                     SubElement(element, "attribute", name=flag).text = "true"
+            for row in statements.as_text(statements.rows_of(sample)):
+                tag = SubElement(image, "tag", label=statements.TAG_LABEL)
+                for key, text in row.items():
+                    SubElement(tag, "attribute", name=key).text = text
             stream.write(xml_text(image))
         stream.write("</annotations>\n")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rarebox.data.dataset import Sample
+from rarebox.data.formats import statements
 from rarebox.data.formats.raw import AnnotationBuilder
 from rarebox.data.formats.shapes import Shape, add_shapes, around, extent
 from rarebox.errors import RareboxError
@@ -16,6 +17,7 @@ from rarebox.files.cache_dir import cache_folder
 from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief, read_json
 
 OPEN_SHAPES = ("point", "points", "line", "linestrip")
+COMPLETE_FLAG = "complete"  # an image's flag for every class, or `complete: cat` for one
 NOT_CLASSES = ("__ignore__", "_background_")
 
 
@@ -28,7 +30,7 @@ def read_into(builder: AnnotationBuilder, path: Path, document: dict[str, Any]) 
     """Add one LabelMe file's image and shapes to the builder."""
     image = document.get("imagePath")
     size = as_size(document.get("imageWidth"), document.get("imageHeight"), path)
-    builder.add_image(path, [image if isinstance(image, str) else "", path.stem], size)
+    builder.add_image(path, [image if isinstance(image, str) else "", path.stem], size, _statements(path, document))
     shapes = []
     for number, item in enumerate(as_records(document["shapes"], path, "shapes"), 1):
         where = f"{path}: shape {number}"
@@ -41,6 +43,13 @@ def read_into(builder: AnnotationBuilder, path: Path, document: dict[str, Any]) 
             xyxy = _box(kind, item.get("points"), where)
             shapes.append(Shape(name, xyxy, as_flag(flags.get("iscrowd")), as_flag(flags.get("difficult")), group))
     add_shapes(builder, shapes)
+
+
+def _statements(path: Path, document: dict[str, Any]) -> tuple[statements.Statement, ...]:
+    flags = document["flags"] if isinstance(document.get("flags"), dict) else {}
+    parts = ((*flag.partition(":"), ticked) for flag, ticked in flags.items())
+    rows = [{"class": name.strip(), "complete": on} for word, _, name, on in parts if word.strip() == COMPLETE_FLAG]
+    return statements.parse(rows, path) + statements.parse(document.get(statements.KEY), path)
 
 
 def _box(kind: object, points: Any, where: str) -> tuple[float, ...]:
@@ -70,8 +79,11 @@ def unpack_image(label_file: Path) -> Path | None:
     return path
 
 
-def write(path: Path, sample: Sample) -> None:
-    """Write one image's boxes as LabelMe rectangles."""
+def write(path: Path, sample: Sample, *, all_complete: bool | None = None) -> None:
+    """Write one image's boxes as LabelMe rectangles, and its completeness as flags, which show as tick boxes.
+
+    `all_complete` adds the flag that states, or denies, that the image has no other object of any class.
+    """
     shapes = [
         {
             "label": name,
@@ -84,4 +96,11 @@ def write(path: Path, sample: Sample) -> None:
     ]
     width, height = map(int, sample.size_wh)
     image = {"imagePath": sample.name, "imageData": None, "imageHeight": height, "imageWidth": width}
-    path.write_text(json.dumps({"version": "5.0.0", "flags": {}, "shapes": shapes} | image, indent=2), encoding="utf-8")
+    rows = statements.rows_of(sample)
+    flags = {f"{COMPLETE_FLAG}: {row['class']}": row.pop("complete") for row in rows}
+    if all_complete is not None:
+        flags[COMPLETE_FLAG] = all_complete
+    document = {"version": "5.0.0", "flags": flags, "shapes": shapes} | image
+    if proposed := [row for row in rows if row["proposed"]]:
+        document[statements.KEY] = proposed  # LabelMe saves keys that it does not know as it found them
+    path.write_text(json.dumps(document, indent=2), encoding="utf-8")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rarebox.data.dataset import Problem
+from rarebox.data.formats.statements import TAG_LABEL, Statement, parse
 
 Format = Literal["coco", "yolo", "voc", "labelme", "cvat"]
 FILE_PER_IMAGE: tuple[Format, ...] = ("voc", "labelme", "yolo")
@@ -23,7 +24,8 @@ class ImageRecord:
     references: tuple[str, ...]  # what that file calls it, best first, with forward slashes
     size_wh: tuple[int, int] | None = None
     id: int | str | None = None
-    absent: frozenset[str] | None = None
+    statements: tuple[Statement, ...] = ()
+    absent: frozenset[str] | None = None  # this and the next are LVIS's
     not_exhaustive: frozenset[str] = frozenset()
     name: str = ""
     path: str = ""  # where it is or, if not `found`, where it was expected
@@ -73,12 +75,27 @@ class RawAnnotations:
         """Return the class names that have a box."""
         return [self.names[index] for index in np.flatnonzero(np.bincount(self.boxes.label))]
 
+    def is_background(self) -> bool:
+        """Return whether the labels have no shape and no statement, which says that their images hold no objects."""
+        has_shapes = len(self.boxes) or any(problem.lost for problem in self.problems)
+        return not has_shapes and not any(record.statements for record in self.records)
+
     def keep_records(self, wanted: list[bool]) -> None:
         """Drop the images that are not wanted, and their boxes."""
         mask = np.array(wanted, dtype=np.bool_)
         boxes = self.boxes[mask[self.boxes.image_index]]
         self.boxes = replace(boxes, image_index=(mask.cumsum() - 1)[boxes.image_index])
         self.records = list(compress(self.records, wanted))
+
+    def mark_statements_lost(self) -> None:
+        """Take no class as complete, for labels that declare Rarebox's CVAT tag in a format that drops tags."""
+        for record in self.records:
+            record.statements = record.statements or parse([{"complete": False}], self.file)
+        message = (
+            f"has the label {TAG_LABEL!r} but not its tags, so no class is taken as complete and deleted proposals "
+            'teach nothing. Export from CVAT as "CVAT for images 1.1".'
+        )
+        self.problems.append(Problem("lost-tags", str(self.file), message))
 
     def report(self, kind: str, image: ImageRecord, text: str, lost: Sequence[str] = (), fatal: bool = False) -> None:
         """Record a problem with one image. `lost` has the class of each box that it costs."""
@@ -94,12 +111,17 @@ class AnnotationBuilder:
         self._rows: list[tuple[float, ...]] = []
         self.raw = RawAnnotations(format, file, [], [], self._columns())
 
-    def add_image(self, file: Path, references: Sequence[str], size_wh: tuple[int, int] | None) -> None:
+    def add_image(
+        self, file: Path, references: Sequence[str], size_wh: tuple[int, int] | None, stated: Sequence[Statement] = ()
+    ) -> None:
         """Start a new image, which `file` calls by any of `references`."""
-        self.raw.records.append(ImageRecord(file, tuple(r.replace("\\", "/") for r in references if r), size_wh))
+        posix = tuple(reference.replace("\\", "/") for reference in references if reference)
+        self.raw.records.append(ImageRecord(file, posix, size_wh, statements=tuple(stated)))
 
     def add_box(self, name: str, xyxy: Sequence[float], crowd: bool = False, difficult: bool = False) -> None:
         """Add a box to the latest image."""
+        if name == TAG_LABEL:
+            return
         label = self._indexes.setdefault(name, len(self._indexes))
         self._rows.append((len(self.raw.records) - 1, label, crowd, difficult, *xyxy))
 

@@ -4,10 +4,11 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
 from rarebox.data.dataset import Sample
+from rarebox.data.formats import statements
 from rarebox.data.formats.raw import AnnotationBuilder
 from rarebox.data.formats.shapes import Xyxy, around, extent, rotated_box
 from rarebox.errors import RareboxError
-from rarebox.files.parsing import as_flag, as_name, as_number, as_size, decimal, xml_text
+from rarebox.files.parsing import add_children, as_flag, as_name, as_number, as_size, decimal, xml_text
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -20,7 +21,8 @@ def recognises(root: Element) -> bool:
 def read_into(builder: AnnotationBuilder, path: Path, root: Element) -> None:
     """Add one VOC file's image and objects to the builder."""
     size = as_size(root.findtext("size/width"), root.findtext("size/height"), path)
-    builder.add_image(path, [(root.findtext("filename") or "").strip(), path.stem], size)
+    stated = statements.parse([element.attrib for element in root.findall(statements.KEY)], path)
+    builder.add_image(path, [(root.findtext("filename") or "").strip(), path.stem], size, stated)
     objects = list(root.iter("object"))
     if not objects and next(root.iter("bndbox"), None) is not None:
         raise RareboxError(f"{path}: has a <bndbox> that is in no <object>, which is not Pascal VOC.")
@@ -49,18 +51,15 @@ def _boxes(element: Element, where: str) -> list[Xyxy]:
 
 def write(path: Path, sample: Sample) -> None:
     """Write one image's boxes as a VOC file."""
-
-    def add(parent: Element, **values: object) -> None:
-        for tag, value in values.items():
-            SubElement(parent, tag).text = str(value)
-
     root = Element("annotation")
-    add(root, folder=path.parent.name, filename=sample.name)
-    add(SubElement(root, "size"), width=sample.size_wh[0], height=sample.size_wh[1], depth=3)
+    add_children(root, folder=path.parent.name, filename=sample.name)
+    add_children(SubElement(root, "size"), width=sample.size_wh[0], height=sample.size_wh[1], depth=3)
     for name, box, crowd, difficult in sample.objects():
         element = SubElement(root, "object")
-        add(element, name=name, pose="Unspecified", truncated=0, difficult=int(difficult))
+        add_children(element, name=name, pose="Unspecified", truncated=0, difficult=int(difficult))
         if crowd:
-            add(element, iscrowd=1)
-        add(SubElement(element, "bndbox"), **dict(zip(CORNERS, map(decimal, box), strict=True)))
+            add_children(element, iscrowd=1)
+        add_children(SubElement(element, "bndbox"), **dict(zip(CORNERS, map(decimal, box), strict=True)))
+    for row in statements.as_text(statements.rows_of(sample)):
+        SubElement(root, statements.KEY, row)
     path.write_text(xml_text(root), encoding="utf-8")

@@ -1,19 +1,23 @@
 """YOLO label files. Their boxes stay fractions of the image until its size is known."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from rarebox.data.dataset import Sample
+from rarebox.data.formats import statements
 from rarebox.data.formats.raw import AnnotationBuilder
 from rarebox.data.formats.shapes import around, extent
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.errors import RareboxError
-from rarebox.files.parsing import brief, read_lines
+from rarebox.files.parsing import brief, read_json, read_lines
 
 FORM = "Expected `class x_centre y_centre width height` or `class x y x y x y ...`, in fractions of the image"
 # A box may hang over the edge, but not by a whole image.
 MAX_FRACTION = 2
+# Trainers allow nothing but rows in a label file, so its statements are in a file beside it.
+STATEMENTS_SUFFIX = ".rarebox"
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -25,7 +29,9 @@ def looks_like_row(line: str) -> bool:
 
 def read_into(builder: AnnotationBuilder, path: Path, config: YoloConfig | None) -> None:
     """Add one label file's rows to the builder. `config` names the classes."""
-    builder.add_image(path, [path.stem], None)
+    sidecar = path.with_suffix(STATEMENTS_SUFFIX)
+    stated = statements.parse(read_json(sidecar), sidecar) if sidecar.is_file() else ()
+    builder.add_image(path, [path.stem], None, stated)
     for number, line in enumerate(read_lines(path), 1):
         fields = line.partition("#")[0].split()
         if not fields:
@@ -57,3 +63,5 @@ def write(path: Path, sample: Sample, index_of: Mapping[str, int]) -> None:
         values = (x0 + x1) / 2 / width, (y0 + y1) / 2 / height, (x1 - x0) / width, (y1 - y0) / height
         rows.append(f"{index_of[name]} {' '.join(f'{value:.8f}' for value in values)}\n")
     path.write_text("".join(rows), encoding="utf-8")
+    if stated := statements.rows_of(sample, sample.size_wh):
+        path.with_suffix(STATEMENTS_SUFFIX).write_text(json.dumps(stated), encoding="utf-8")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from rarebox.data.class_names import unify_names
-from rarebox.data.dataset import Dataset
+from rarebox.data.class_names import near_duplicate_names, unify_names
+from rarebox.data.dataset import Dataset, Problem
 from rarebox.data.formats.raw import RawAnnotations
 from rarebox.data.loading.discover import FORMATS, Source, discover, existing_path
 from rarebox.data.loading.merge_sources import MergeInput, drop_clashing_ids, merge, merged_category_ids
@@ -86,6 +86,9 @@ def read_dataset(
         numbered += [(number, raw) for raw in selection.raws]
         problems += selection.problems
     raws = [raw for _, raw in numbered]
+    if purpose in ("eval", "val"):  # a file must score the same here as in other evaluators, which see only its boxes
+        for record in (record for raw in raws for record in raw.records):
+            record.statements = ()
     problems += unify_names(raws, known_classes)
     drop_clashing_ids(raws)
     # A detections file is on upright images, so scoring it takes a look at the headers of those that are at hand.
@@ -93,7 +96,7 @@ def read_dataset(
     wanted = (e.path for raw in raws for e in raw.records if e.found and (look or e.size_wh is None))
     inspections = inspect_all(wanted, verify=open_images)
     # The label files of one folder are one source, whatever their formats. Each COCO or CVAT file is its own.
-    with_objects = {r.file for r in raws if len(r.boxes) or any(problem.lost for problem in r.problems)}
+    with_objects = {raw.file for raw in raws if not raw.is_background()}
     as_declared = [purpose == "eval" and raw.format == "coco" for raw in raws]
     for raw, exact in zip(raws, as_declared, strict=True):
         fit_to_images(raw, inspections, need_images=open_images, need_all=exact)
@@ -106,11 +109,15 @@ def read_dataset(
     classes = frozenset().union(*labelled.values())
     everything = classes.union(known_classes)
     inputs = [
-        MergeInput(number, raw, labelled[raw.file] if raw.file in with_objects else everything, exact)
+        MergeInput(number, raw, labelled[raw.file] if raw.file in with_objects else None, exact)
         for (number, raw), exact in zip(numbered, as_declared, strict=True)
     ]
     samples, found = merge(inputs, everything)
     ordered = tuple(sorted(classes, key=lambda name: (name.casefold(), name)))
+    for name, other in near_duplicate_names(ordered, known_classes):
+        file = next(file for file, names in labelled.items() if name in names)
+        message = f"{name!r} looks like {other!r}, but is a separate class. If they are one, rename it in the labels."
+        found.append(Problem("near-duplicate-class", str(file), message))
     frequencies = {name: frequency for raw in raws for name, frequency in raw.frequencies.items()}
     return Dataset(samples, ordered, problems + found, merged_category_ids(raws), frequencies)
 

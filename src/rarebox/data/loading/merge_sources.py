@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from rarebox.data.dataset import Problem, Sample
-from rarebox.data.formats.raw import RawAnnotations
+from rarebox.data.formats.raw import ImageRecord, RawAnnotations
 
 # In pixels. Formats round differently, and VOC counts from 1, so the same box may differ this much between two.
 SAME_BOX_TOLERANCE = 1.01
+NO_CLASSES: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class MergeInput:
 
     source: int  # index of its DATA argument
     raw: RawAnnotations
-    labelled: frozenset[str]
+    labelled: frozenset[str] | None  # None for a background source, whose images are complete for every class
     keeps_every_record: bool  # even two for one image, as an evaluator of its file would
 
 
@@ -61,17 +62,38 @@ def _samples(item: MergeInput, classes: frozenset[str]) -> Iterator[tuple[str, S
     for record, start, end in zip(raw.records, starts, starts[1:], strict=False):
         if record.size_wh is None:
             continue
-        labels, labelled = all_labels[start:end], item.labelled
-        if record.absent is not None:
-            labelled = (record.absent & classes).union(labels) - record.not_exhaustive
         folder, slash, base = record.path.rpartition("/")
-        path, rows = as_path(folder + slash) / base, slice(start, end)
-        columns = boxes.xyxy[rows], labels, boxes.crowd[rows], boxes.difficult[rows]
-        areas = None if boxes.area is None else boxes.area[rows]
+        rows = slice(start, end)
         sample = Sample(
-            path, record.name, record.size_wh, *columns, labelled, record.id, record.digest, areas, record.absent
+            as_path(folder + slash) / base,
+            record.name,
+            record.size_wh,
+            boxes.xyxy[rows],
+            all_labels[rows],
+            boxes.crowd[rows],
+            boxes.difficult[rows],
+            labelled=classes if item.labelled is None else item.labelled,
+            id=record.id,
+            digest=record.digest,
+            areas=None if boxes.area is None else boxes.area[rows],
+            absent=record.absent,
+            complete=classes if item.labelled is None else NO_CLASSES,
         )
-        yield record.path, replace(sample, not_exhaustive=record.not_exhaustive) if record.not_exhaustive else sample
+        is_stated = record.statements or record.absent is not None
+        yield record.path, _as_stated(sample, record, classes) if is_stated else sample
+
+
+def _as_stated(sample: Sample, record: ImageRecord, classes: frozenset[str]) -> Sample:
+    """Replace what a sample's source presumes by what its file states. A class that any row calls complete is."""
+    complete, partial = set(), set(record.not_exhaustive)
+    if record.absent is not None:
+        complete = {*record.absent, *sample.labels} - partial
+    for statement in record.statements:
+        (complete if statement.complete else partial).update([statement.name] if statement.name else classes)
+    proposed = [(s.name, tuple(box)) for s in record.statements if s.name for box in s.proposed.round(4).tolist()]
+    labelled, rejected = classes.intersection(complete), sample.unmatched(proposed) if proposed else ()
+    partial -= complete
+    return replace(sample, labelled=labelled, complete=labelled, not_exhaustive=frozenset(partial), rejected=rejected)
 
 
 def _join(first: Sample, second: Sample) -> Sample:
@@ -91,7 +113,7 @@ def _join(first: Sample, second: Sample) -> Sample:
     areas = [np.prod(s.boxes[:, 2:] - s.boxes[:, :2], axis=1) if s.areas is None else s.areas for s in (first, second)]
     labelled = first.labelled | second.labelled
     absent = None if first.absent is None and second.absent is None else (first.absent or second.absent or frozenset())
-    return replace(
+    joined = replace(
         first,
         boxes=np.concatenate([first.boxes, second.boxes[new]]),
         labels=first.labels + tuple(second.labels[index] for index in new),
@@ -101,7 +123,9 @@ def _join(first: Sample, second: Sample) -> Sample:
         areas=None if first.areas is None and second.areas is None else np.concatenate([areas[0], areas[1][new]]),
         absent=absent and absent.union(second.absent or ()).difference(first.labels, second.labels),
         not_exhaustive=(first.not_exhaustive | second.not_exhaustive) - labelled,
+        complete=first.complete | second.complete,
     )
+    return replace(joined, rejected=joined.unmatched(first.rejected + second.rejected))
 
 
 def _report(earlier: MergeInput, first: Sample, later: MergeInput, second: Sample, joined: Sample) -> list[Problem]:

@@ -18,9 +18,11 @@ KINDS = {
     "exif-turned": "images whose boxes were turned upright",
     "formats-disagree": "images whose labels differ between formats",
     "found-by-name": "images found by name alone",
+    "lost-tags": "CVAT exports without Rarebox's tags",
     "merged-class": "class spellings merged",
     "merged-image": "images labelled twice and merged",
     "missing-image": "labels with no image",
+    "near-duplicate-class": "class names that look like another",
     "not-a-box": "points and lines left out",
     "outside": "boxes outside their image dropped",
     "reordered": "boxes with reversed corners reordered",
@@ -36,7 +38,8 @@ KINDS = {
     "zero-area": "boxes with no area dropped",
 }
 # These may mean that the data is not what the user thinks it is.
-WARNING_KINDS = ("missing-image", "shared-image", "suspect", "two-images", "unknown-file", "unlisted", "wrong-size")
+WARNING_KINDS = {"lost-tags", "missing-image", "near-duplicate-class", "shared-image", "suspect", "two-images"}
+WARNING_KINDS |= {"unknown-file", "unlisted", "wrong-size"}
 
 
 def describe(problem: Problem) -> str:

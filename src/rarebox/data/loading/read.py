@@ -7,6 +7,7 @@ from pathlib import Path
 from rarebox.data.dataset import Problem
 from rarebox.data.formats import coco, cvat, labelme, voc, yolo
 from rarebox.data.formats.raw import FILE_PER_IMAGE, AnnotationBuilder, RawAnnotations
+from rarebox.data.formats.statements import TAG_LABEL
 from rarebox.data.formats.yolo_config import YoloConfig, config_in
 from rarebox.data.loading.discover import FORMATS, Source
 from rarebox.errors import RareboxError
@@ -49,8 +50,10 @@ def read_source(source: Source, splits: Collection[str]) -> tuple[list[RawAnnota
             raws.append(coco.read(path, document))
         elif labelme.recognises(document):
             labelme.read_into(builders["labelme"], path, document)
-        elif source.is_one_file or path.name != "detections.json":
+        elif source.is_one_file or path.name not in ("detections.json", cvat.LABELS_FILE):
             passed_over.append(_unknown(source, path, is_list=isinstance(document, list)))
+    if any(TAG_LABEL in config.names.values() for config in source.configs):
+        builders["yolo"].raw.mark_statements_lost()
     return raws + [builder.finish() for builder in builders.values() if builder.raw.records], passed_over
 
 

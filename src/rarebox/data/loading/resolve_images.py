@@ -183,11 +183,16 @@ class ImageResolver:
 
 def _drop_stale_references(raw: RawAnnotations) -> None:
     """A copied or renamed label file often still names another's image. That image has its own label file."""
-    owned = {(record.file.parent, fold(record.file.stem)) for record in raw.records if len(record.references) > 1}
+
+    def key(record: ImageRecord, stem: str) -> tuple[Path, str, str]:
+        # Different relative paths lead to different images, even if the stems are the same.
+        return record.file.parent, record.references[0] if record.references[0].startswith("../") else "", fold(stem)
+
+    owned = {key(record, record.file.stem) for record in raw.records if len(record.references) > 1}
     for record in raw.records:
         if len(record.references) > 1:
-            stem = fold(stem_and_suffix(record.references[0])[0])
-            if stem != fold(record.file.stem) and (record.file.parent, stem) in owned:
+            stem = stem_and_suffix(record.references[0])[0]
+            if fold(stem) != fold(record.file.stem) and key(record, stem) in owned:
                 message = f"names {record.references[0]}, which has its own label file, so its own name is used."
                 raw.report("found-by-name", record, message)
                 record.references = record.references[1:]

@@ -70,8 +70,10 @@ def fit_to_images(raw: RawAnnotations, inspections: Inspections, *, need_images:
 def _fit(raw: RawAnnotations, record: ImageRecord, info: ImageInfo, xyxy: NDArray[np.float64], strict: bool) -> None:
     declared, upright = record.size_wh, info.upright_wh
     record.digest, record.size_wh = info.digest, upright
+    all_boxes = [xyxy, *(statement.proposed for statement in record.statements)]
     if raw.format == "yolo":
-        xyxy *= upright * 2
+        for boxes in all_boxes:
+            boxes *= upright * 2
     elif declared is None:
         raw.report("size-from-image", record, "declares no size, so the image's own is used.")
     elif declared == upright:
@@ -79,7 +81,8 @@ def _fit(raw: RawAnnotations, record: ImageRecord, info: ImageInfo, xyxy: NDArra
             message = "EXIF turns the image without changing its size. The boxes are taken to be on the upright image."
             raw.report("exif-assumed", record, message)
     elif declared == info.stored_wh:
-        xyxy[:] = apply_orientation(xyxy, info)
+        for boxes in all_boxes:
+            boxes[:] = apply_orientation(boxes, info)
         raw.report("exif-turned", record, "the boxes were on the stored pixels, and are turned upright with them.")
     else:
         record.size_wh = declared
