@@ -1,14 +1,18 @@
 import io
+import re
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 from data.builders import coco, kinds, picture, put, voc
 from PIL import Image, ImageOps
 
+from rarebox.data.formats.write import write_labels
 from rarebox.data.images import file_digest, open_image
 from rarebox.data.loading.load import load_dataset
+from rarebox.data.loading.media_list import list_all, list_images
 from rarebox.errors import RareboxError
 
 
@@ -144,3 +148,56 @@ def test_digest_is_the_start_of_sha256(tmp_path):
     assert file_digest(put(tmp_path / "a", b"abc")) == "ba7816bf8f01cfea414140de5dae2223"
     with pytest.raises(RareboxError, match="absent"):
         file_digest(tmp_path / "absent")
+
+
+def test_bytes_and_binary_files_are_images(tmp_path):
+    path = marked(tmp_path / "a.jpg", 6)
+    with path.open("rb") as file:
+        for source in (path.read_bytes(), bytearray(path.read_bytes()), file, file):
+            assert patch_of(open_image(source)) == (20, 10, 60, 30)
+        assert not file.closed
+
+
+@pytest.mark.parametrize("source", [b"", b"<html>", io.StringIO("a.jpg"), None, 3, ["a.jpg"]])
+def test_anything_else_is_refused(source):
+    with pytest.raises(RareboxError, match="not an image"):
+        open_image(source)
+
+
+def test_heic_is_read_upright_and_is_copied_as_jpeg(tmp_path):
+    # Encoded from the picture of `marked`, with orientation 6.
+    path = put(tmp_path / "in" / "IMG_1.HEIC", Path(__file__).with_name("turned.heic").read_bytes())
+    assert patch_of(open_image(path)) == (20, 10, 60, 30)
+    put(path.with_suffix(".xml"), voc(path.name, size=(80, 100)))
+    write_labels(load_dataset(path.parent).samples, ["cat"], "voc", tmp_path / "out")
+    (copy,) = load_dataset(tmp_path / "out").samples
+    assert (copy.path.name, patch_of(Image.open(copy.path))) == ("IMG_1.jpg", (20, 10, 60, 30))
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".gif", ".webp", ".png"])
+def test_further_pages_are_not_passed_over_in_silence(tmp_path, caplog, suffix):
+    first, second = (Image.new("RGB", (100, 80), colour) for colour in ("white", "black"))
+    first.save(tmp_path / f"a{suffix}", save_all=True, append_images=[second])
+    assert open_image(tmp_path / f"a{suffix}").getpixel((0, 0)) == (255, 255, 255)
+    assert f"a{suffix}: has several pages" in caplog.text
+    assert kinds(load_dataset(put(tmp_path / "a.xml", voc("a")))) == ["several-pages"]
+
+
+def test_images_that_cannot_be_used_are_named_and_the_rest_go_on(tmp_path, caplog):
+    for name in ("scan.dcm", "shot.CR2", "IM0001"):
+        put(tmp_path / name, bytes(128) + b"DICM")
+    with pytest.raises(RareboxError, match="IM0001: is an image in a format that is not read"):
+        list_images(tmp_path)
+    put(tmp_path / "LICENSE", "text")
+    for name in ("loop", "loop.jpg"):
+        (tmp_path / name).symlink_to(name)
+    listed = list_all([picture(tmp_path / "a.jpg"), tmp_path])
+    assert [entry.name for entry in listed.entries] == ["a.jpg", "loop.jpg"]
+    assert re.findall(r"([\w.]+): (?:is an image|cannot be read)", caplog.text) == [
+        "IM0001",
+        "loop",
+        "scan.dcm",
+        "shot.CR2",
+    ]
+    with pytest.raises(RareboxError, match=r"loop\.jpg: cannot be read"):
+        open_image(listed.entries[1].path)

@@ -1,6 +1,7 @@
 """Directory listings. Paths are strings here, because a Path for each of a million files costs seconds."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,11 @@ from rarebox.files.parsing import read_json
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("labels", "annotations", "label", "annotation", "anns", "ann", "xmls", "xml")
 PROJECT_FILE, PROJECT_KEY, PROJECT_LABELS = "project.json", "rarebox_project", "labels"
+# Camera raw, medical, microscopy and other image formats that are not read.
+_UNREAD_SUFFIXES = re.compile(
+    r"\.(dng|cr[23w]|nef|nrw|arw|sr[2fw]|raf|orf|rw2|pef|x3f|3fr|iiq|raw|dcm|dicom|ima|nii|nrrd|mh[ad]"
+    r"|czi|nd2|lif|lsm|oi[br]|vsi|svs|ndpi|mrxs|fits?|exr|hdr|jxl|j2k|psd|tga|pbm|pnm)(\.gz)?$"
+)
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -32,6 +38,20 @@ def stem_and_suffix(path: str) -> tuple[str, str]:
 def is_image(path: str) -> bool:
     """Return whether a file's suffix is that of an image format that is read."""
     return stem_and_suffix(path)[1] in IMAGE_SUFFIXES
+
+
+def why_unread(path: str) -> str | None:
+    """Return why a file that may be an image is passed over, or None for one that is read or is plainly no image."""
+    advice = "is an image in a format that is not read, and is passed over. Convert it to PNG, TIFF or JPEG."
+    if _UNREAD_SUFFIXES.search(path[-12:].lower()):
+        return advice
+    if stem_and_suffix(path)[1].strip(".0123456789"):
+        return None
+    try:  # DICOM files often have a number for a suffix, or none
+        with Path(path).open("rb") as stream:
+            return advice if stream.read(132)[128:] == b"DICM" else None
+    except OSError as error:
+        return f"cannot be read, and is passed over: {error.strerror}."
 
 
 def index_images(paths: list[str]) -> dict[str, list[str]]:
@@ -69,9 +89,10 @@ def _scan(folder: str) -> Listing:
     found = Listing(folder, set(), [])
     with os.scandir(folder) as children:
         for child in children:
-            if child.is_dir():
+            # Unlike a child's own test, this is false for a link to itself, which is then named when it is opened.
+            if os.path.isdir(child) if child.is_symlink() else child.is_dir():  # noqa: PTH112
                 found.folders.append(child.name)
-            elif (child.is_file() or child.is_symlink()) and not child.name.startswith("._"):
+            elif (child.is_symlink() or child.is_file()) and not child.name.startswith("._"):
                 found.files.add(child.name)
     found.folders.sort()
     return found

@@ -11,7 +11,7 @@ from rarebox.data.dataset import Sample
 from rarebox.data.file_names import FreeNames
 from rarebox.data.formats import coco, cvat, labelme, voc, yolo, yolo_config
 from rarebox.data.formats.raw import Format
-from rarebox.data.images import open_image
+from rarebox.data.images import HEIF_SUFFIXES, open_image
 from rarebox.data.walk import is_image, stem_and_suffix
 from rarebox.errors import RareboxError
 
@@ -56,10 +56,11 @@ def write_labels(
 
 def _copied(samples: Iterable[Sample], names: FreeNames) -> Iterator[Sample]:
     for sample in samples:
-        as_it_is = is_image(sample.path.name)
-        copy = names.path_for(sample.name, sample.path.suffix if as_it_is else ".png")
+        is_heif = sample.path.suffix.lower() in HEIF_SUFFIXES  # which labelling tools do not open
+        as_it_is = is_image(sample.path.name) and not is_heif
+        copy = names.path_for(sample.name, sample.path.suffix if as_it_is else ".jpg" if is_heif else ".png")
         if not as_it_is:
-            open_image(sample.path).save(copy)
+            open_image(sample.path).save(copy, quality=95)
         elif sample.path.is_file():
             shutil.copyfile(sample.path, copy)
         else:

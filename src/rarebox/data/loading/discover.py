@@ -1,7 +1,7 @@
 """From a path that the user gave to the files that may hold its labels, and the split that each belongs to."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import basename
@@ -10,7 +10,7 @@ from rarebox.data.dataset import Problem
 from rarebox.data.formats import coco, cvat, yolo, yolo_config
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.data.splits import SPLIT_WORDS, UNLISTED, UNSPLIT, SplitIndex, split_of_file, split_of_folder
-from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, stem_and_suffix, walk
+from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, stem_and_suffix, walk, why_unread
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
 from rarebox.files.limits import MEGABYTE
@@ -74,6 +74,8 @@ def discover(given: StrPath) -> Source:
         return _from_config(path)
     if path.suffix.lower() == ".txt" and _first_lines(path.as_posix()) and not _has_rows(path.as_posix()):
         return _from_list(path)
+    if why_unread(path.as_posix()):
+        raise RareboxError(f"{path}: cannot be read as an image. Convert it to PNG, TIFF or JPEG.")
     if not _may_hold_labels(path.as_posix()):
         raise RareboxError(f"{path}: is not an annotation file. Give {FORMATS}, or an unpacked folder of them.")
     whole = [Candidate(path.as_posix(), frozenset({UNSPLIT}))]
@@ -138,9 +140,15 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
     for path in map(Path, others):
         if (split := _split_of_list(path)) and not declared:
             splits.declare_list(split, path, _scope_of_list(path))
+    source.problems += unread_images(files)
     source.images = {image: splits.of(image) for image in images}
     source.candidates = list(_candidates(labels, splits, source.images))
     return source
+
+
+def unread_images(files: Iterable[str]) -> list[Problem]:
+    """Return a problem for each file that may be an image but cannot be used, such as a DICOM or camera raw file."""
+    return [Problem("unread-image", file, reason) for file in files if (reason := why_unread(file))]
 
 
 def _candidates(labels: list[str], splits: SplitIndex, images: dict[str, frozenset[str]]) -> Iterator[Candidate]:

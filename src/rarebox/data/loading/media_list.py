@@ -1,5 +1,6 @@
 """The images and videos that a SOURCE argument stands for."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,9 +8,10 @@ from pathlib import Path
 
 from rarebox.data.class_names import unify_names
 from rarebox.data.formats.raw import RawAnnotations
-from rarebox.data.loading.discover import Source, discover, existing_path
+from rarebox.data.loading.discover import Source, discover, existing_path, unread_images
 from rarebox.data.loading.load import collector_paused, images_folder
 from rarebox.data.loading.merge_sources import drop_clashing_ids, merged_category_ids
+from rarebox.data.loading.problems import describe
 from rarebox.data.loading.read import read_source
 from rarebox.data.loading.resolve_images import ImageResolver
 from rarebox.data.walk import is_image, stem_and_suffix, walk
@@ -17,6 +19,7 @@ from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
 from rarebox.progress import log
 
+MAX_FILES_NAMED = 20
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv", ".mpg", ".mpeg", ".mts", ".m2ts"}
 )
@@ -65,8 +68,14 @@ def list_images(source: StrPath, *, images: StrPath | None = None, videos: bool 
                 listed.setdefault(key, ListedImage(Path(record.path), record.name, record.id))
     for image in found.images:
         listed.setdefault(image, ListedImage(Path(image), resolver.name_of(image)))
+    unread = [problem for problem in found.problems if problem.kind == "unread-image"]
     if not listed and not listed_videos:
-        raise RareboxError(f"{source}: holds no images. JPEG, PNG, WebP, TIFF and BMP files are read.")
+        cause = describe(unread[0]) if unread else "JPEG, PNG, HEIC, WebP, TIFF and BMP files are read."
+        raise RareboxError(f"{source}: holds no images. {cause}")
+    for problem in unread[:MAX_FILES_NAMED]:
+        log.warning(describe(problem))
+    if unread[MAX_FILES_NAMED:]:
+        log.warning(f"{len(unread) - MAX_FILES_NAMED:,} more such files are passed over.")
     entries = list(listed.values()) if found.is_one_file else sorted(listed.values(), key=lambda entry: entry.name)
     return ImageList(entries, merged_category_ids(raws), listed_videos)
 
@@ -87,7 +96,7 @@ def list_all(sources: Sequence[StrPath], *, images: StrPath | None = None, video
 
 def _distinct(entries: list[ListedImage]) -> list[ListedImage]:
     # A name with a null character cannot be resolved, and is reported when it is opened.
-    entries = list({e.path if "\0" in str(e.path) else e.path.resolve(): e for e in entries}.values())
+    entries = list({e.path if "\0" in str(e.path) else Path(os.path.realpath(e.path)): e for e in entries}.values())
     names, ids = Counter(entry.name for entry in entries), {entry.id for entry in entries}
     own_ids = None not in ids and len(ids) == len(entries)
     return [
@@ -105,8 +114,9 @@ def _read(path: Path, *, has_videos: bool) -> tuple[Source, list[RawAnnotations]
         source = discover(path)
         return source, read_source(source, source.splits)[0]
     except RareboxError as error:
-        images = list(filter(is_image, walk(path))) if path.is_dir() else []
+        files = list(walk(path)) if path.is_dir() else []
+        images = list(filter(is_image, files))
         if not images and not has_videos:
             raise
         log.warning(f"{error} The folder's images are taken without their labels.")
-        return Source(path, path, images=dict.fromkeys(images, frozenset())), []
+        return Source(path, path, images=dict.fromkeys(images, frozenset()), problems=unread_images(files)), []

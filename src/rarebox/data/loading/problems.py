@@ -9,6 +9,7 @@ from rarebox.progress import log
 
 KINDS = {
     "ambiguous-image": "labels that fit several images",
+    "background-image": "images that a YOLO configuration lists, taken as background for want of a label file",
     "bad-image": "images that cannot be read",
     "clipped": "boxes clipped to the image",
     "copied-image": "images that are copies of others",
@@ -26,6 +27,7 @@ KINDS = {
     "not-a-box": "points and lines left out",
     "outside": "boxes outside their image dropped",
     "reordered": "boxes with reversed corners reordered",
+    "several-pages": "images of which only the first page is used",
     "shared-image": "images in both training and held-out data",
     "similar-classes": "files with class names that differ only in case",
     "size-from-image": "images with no declared size",
@@ -34,12 +36,13 @@ KINDS = {
     "unknown-file": "files in no known format",
     "unlabelled-image": "images with no labels left out",
     "unlisted": "folders with label files in no list",
+    "unread-image": "images in a format that is not read",
     "wrong-size": "images that are not their declared size",
     "zero-area": "boxes with no area dropped",
 }
 # These may mean that the data is not what the user thinks it is.
-WARNING_KINDS = {"lost-tags", "missing-image", "near-duplicate-class", "shared-image", "suspect", "two-images"}
-WARNING_KINDS |= {"unknown-file", "unlisted", "wrong-size"}
+WARNING_KINDS = {"background-image", "lost-tags", "missing-image", "near-duplicate-class", "several-pages", "suspect"}
+WARNING_KINDS |= {"shared-image", "two-images", "unknown-file", "unlisted", "unread-image", "wrong-size"}
 
 
 def describe(problem: Problem) -> str:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rarebox.data.dataset import Problem
 from rarebox.data.formats.raw import ImageRecord, RawAnnotations
-from rarebox.data.images import ImageInfo, inspect_image
+from rarebox.data.images import SEVERAL_PAGES, ImageInfo, inspect_image
 from rarebox.errors import RareboxError
 from rarebox.progress import track
 
@@ -60,7 +60,7 @@ def fit_to_images(raw: RawAnnotations, inspections: Inspections, *, need_images:
             record.size_wh = None
             lost = tuple(raw.names[label] for label in boxes.label[rows])
             if info is None:
-                outcome = "Put it back, or give --images." if need_all else "Its labels are left out."
+                outcome = "Put it back, or correct its path." if need_all else "Its labels are left out."
                 raw.report("missing-image", record, f"the image is not found. {outcome}", lost, fatal=need_all)
             else:
                 cause = str(info).removeprefix(f"{Path(record.path)}: ")
@@ -71,6 +71,8 @@ def _fit(raw: RawAnnotations, record: ImageRecord, info: ImageInfo, xyxy: NDArra
     declared, upright = record.size_wh, info.upright_wh
     record.digest, record.size_wh = info.digest, upright
     all_boxes = [xyxy, *(statement.proposed for statement in record.statements)]
+    if info.has_several_pages:
+        raw.problems.append(Problem("several-pages", record.path, SEVERAL_PAGES))
     if raw.format == "yolo":
         for boxes in all_boxes:
             boxes *= upright * 2
