@@ -1,8 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 from pycocotools.coco import COCO
 
 from rarebox.data.loading.load import load_dataset
+from rarebox.errors import RareboxError
 
 
 def assert_same_boxes(dataset, reference, tolerance):
@@ -48,3 +51,24 @@ def test_evaluation_sees_what_pycocotools_sees(real_data, file):
 def test_gzipped_voc_boxes_load_without_images(real_data):
     dataset = load_dataset(real_data / "voc-boxes" / "val2007.json.gz", purpose="eval", open_images=False)
     assert (len(dataset.samples), sum(dataset.box_counts().values()), len(dataset.classes)) == (2510, 7818, 20)
+
+
+def test_each_tool_s_dialect_is_read_rightly_or_refused_with_its_cause(real_data):
+    def outcome(source, expected):
+        try:
+            dataset = load_dataset(source)
+        except RareboxError as error:
+            named = expected.get("refusal_names", "\0") in str(error) and "empty .txt" not in str(error)
+            return "right" if named else str(error)
+        taught = sorted(
+            (sample.name, name, [round(value, 1) for value in (x0, y0, x1 - x0, y1 - y0)])
+            for sample in dataset.samples
+            for name, (x0, y0, x1, y1), crowd, difficult in sample.objects()
+            if not crowd and not difficult
+        )
+        boxes = sorted((box["file_name"], box["category"], box["bbox"]) for box in expected.get("boxes", []))
+        return "right" if boxes and taught == boxes else taught
+
+    cases = {file.parent: json.loads(file.read_text()) for file in real_data.glob("dialects/*/expected.json")}
+    outcomes = {folder.name: outcome(folder / expected["source"], expected) for folder, expected in cases.items()}
+    assert cases and outcomes == dict.fromkeys(outcomes, "right")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from operator import eq
 from pathlib import Path
 
@@ -22,8 +22,8 @@ _LAYOUT_WORDS = {*IMAGE_FOLDERS, *LABEL_FOLDERS}
 _FILLER_WORDS = _LAYOUT_WORDS | {"set", "data", "dataset", "split", "obj", "dev", "voc", "coco", "yolo", "json", "v"}
 
 
-def _words(name: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])", name)}
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])", name)]
 
 
 def split_of_file(stem: str) -> str:
@@ -36,9 +36,24 @@ def split_of_file(stem: str) -> str:
 def split_of_folder(relative: str) -> str:
     """Return the split of the outermost folder that is named for one. `test_tubes` is not."""
     for name in relative.split("/"):
-        if (split := split_of_file(name)) and _words(name) <= _FILLER_WORDS | SPLIT_WORDS.keys():
+        if (split := split_of_file(name)) and set(_words(name)) <= _FILLER_WORDS | SPLIT_WORDS.keys():
             return split
     return UNSPLIT
+
+
+def _splits_by_siblings(folders: Iterable[str]) -> dict[str, str]:
+    """Return the splits of folders such as NAME-train and NAME-test-dev, which only count beside one another.
+
+    Alone, `blood_test` or `freight-train` is just a name.
+    """
+    groups: dict[tuple[str, ...], dict[str, str]] = {}
+    for folder in folders:
+        parent, _, name = folder.rpartition("/")
+        if split := split_of_file(name):
+            words = _words(name)
+            at = next(index for index, word in enumerate(words) if word in SPLIT_WORDS)
+            groups.setdefault((parent, *(words[:at] or words[at + 1 :])), {})[folder] = split
+    return {folder: split for own in groups.values() if len(set(own.values())) > 1 for folder, split in own.items()}
 
 
 @lru_cache(maxsize=2**16)
@@ -53,11 +68,15 @@ class SplitIndex:
     def __init__(self, root: Path, files: Iterable[str]) -> None:
         self._root = root.as_posix().rstrip("/") + "/"
         self._by_stem: dict[str, list[str]] = {}
+        folders = set()
         for file in files:
+            folders.add(file.rpartition("/")[0])
             stem = fold(stem_and_suffix(file)[0])
             # Also by its folder, because a thousand videos may each have a frame_0001.
             for key in {stem, "/".join([*_steps(file.rpartition("/")[0])[-1:], stem])}:
                 self._by_stem.setdefault(key, []).append(file)
+        inner = (Path(folder.removeprefix(self._root)) for folder in folders if folder.startswith(self._root))
+        self._by_siblings = _splits_by_siblings({at.as_posix() for path in inner for at in (path, *path.parents)})
         self._listed: dict[str, set[str]] = {}
         self._folders: list[tuple[tuple[str, ...], str]] = []
         self._declared: dict[str, set[str]] = {}  # by the folder that the declarations govern
@@ -110,7 +129,14 @@ class SplitIndex:
     def by_folder_name(self, file: str) -> str:
         """Return the split that the names of a file's folders give, whatever lists say."""
         folder = file.rpartition("/")[0] + "/"
-        return split_of_folder(folder.removeprefix(self._root)) if folder.startswith(self._root) else UNSPLIT
+        steps = folder.removeprefix(self._root).split("/") if folder.startswith(self._root) else []
+        splits = (self._by_siblings.get(outer) or split_of_folder(outer) for outer in accumulate(steps, "{}/{}".format))
+        return next(filter(None, splits), UNSPLIT)
+
+    def is_declared(self, file: str) -> bool:
+        """Return whether a file is in a declared list or folder."""
+        steps = _steps(file.rpartition("/")[0])
+        return file in self._listed or any(steps[: len(outer)] == outer for outer, _ in self._folders)
 
     def _of_unlisted(self, folder: str) -> frozenset[str]:
         steps = _steps(folder)

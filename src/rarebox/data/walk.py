@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -54,14 +54,14 @@ def why_unread(path: str) -> str | None:
         return f"cannot be read, and is passed over: {error.strerror}."
 
 
-def index_images(paths: list[str]) -> dict[str, list[str]]:
-    """Return the images among `paths` by folded name, and by folded stem."""
+def index_images(paths: list[str], key: Callable[[str], str] = fold) -> dict[str, list[str]]:
+    """Return the images among `paths` by the key of their name, and by the key of their stem."""
     index: dict[str, list[str]] = {}
     for path in paths:
         stem, suffix = stem_and_suffix(path)
         if suffix in IMAGE_SUFFIXES:
-            for key in (fold(stem), fold(stem + suffix)):
-                index.setdefault(key, []).append(path)
+            for name in (stem, stem + suffix):
+                index.setdefault(key(name), []).append(path)
     return index
 
 

@@ -16,6 +16,9 @@ LVIS["images"][0] |= {"neg_category_ids": [1], "not_exhaustive_category_ids": [0
 LVIS["annotations"][0] |= {"area": 1, "iscrowd": 0, "attributes": {"rotation": 5}}
 LVIS["annotations"][1] |= {"bbox": None, "segmentation": [[1, 2, 9, 4, 5, 9]]}
 LABELME = labelme("a.jpg", ("cat", "circle", [[9, 9], [5, 5]], {"flags": {}, "group_id": 1}), ("x", "line", [[1, 2]]))
+REGION = {"original_width": 100, "original_height": 80, "id": "r"}
+REGION["value"] = {"x": 9, "y": 9, "width": 20, "height": 30, "rotation": 5, "rectanglelabels": ["cat"]}
+LABELME["rarebox"] = [{"class": "cat", "complete": True, "proposed": [[40, 40, 60, 60]]}]
 FILES = {
     "x.json": json.dumps(LVIS),
     "a.json": json.dumps(LABELME),
@@ -23,8 +26,10 @@ FILES = {
     "x.xml": '<annotations><image name="a.jpg" width="100" height="80"><polygon label="cat" points="1,2;9,4;5,9"/>'
     '<box label="cat" xtl="1" ytl="2" xbr="9" ybr="8" rotation="5"/></image><track label="cat">'
     '<ellipse frame="0" outside="0" cx="5" cy="5" rx="2" ry="3"/></track></annotations>',
+    "p.json": json.dumps([{"data": {"image": "a.jpg"}, "annotations": [{"result": [REGION]}]}]),
+    "b.csv": "filename,class,xmin,ymin,xmax,ymax,width,height\na.jpg,cat,10,20,30,60,100,80\n",
     "a.txt": f"{ROW}\n1 0.1 0.2 0.5 0.2 0.3 0.7\n",
-    "data.yaml": "path: here\ntrain: [.]\nval: val.txt\nkpt_shape: [3, 3]\nnames: {0: cat, 1: dog}\n",
+    "data.yaml": "path: here\ntrain: [.]\nval: val.txt\nkpt_shape: [1, 2]\nnames: {0: cat, 1: dog}\n",
 }
 VALUES = [
     None,

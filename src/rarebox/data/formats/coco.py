@@ -27,11 +27,14 @@ def compact(item: dict[str, Any]) -> Any:
     if "category_id" not in item or "image_id" not in item or ("file_name" in item and "bbox" not in item):
         return item
     get = item.get
-    difficult, degrees = get("difficult") or get("ignore"), None
+    crowd, difficult, degrees = get("iscrowd"), get("difficult") or get("ignore"), None
     if isinstance(attributes := get("attributes"), dict):  # CVAT's
         difficult, degrees = difficult or attributes.get("difficult"), attributes.get("rotation")
+        if "occluded" in attributes and isinstance(get("segmentation"), dict):
+            crowd = None  # CVAT sets `iscrowd` on every mask, only to say that it is run-length encoded
+        crowd = crowd or attributes.get("iscrowd") or attributes.get("is_crowd")
     bbox = get("bbox") or _outline_bbox(get("segmentation"))
-    return item["image_id"], item["category_id"], get("area"), get("iscrowd"), difficult, degrees, bbox
+    return item["image_id"], item["category_id"], get("area"), crowd, difficult, degrees, bbox
 
 
 def _outline_bbox(polygons: Any) -> list[float] | None:

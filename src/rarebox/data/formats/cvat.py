@@ -57,21 +57,28 @@ def _attributes(element: Element) -> dict[str | None, str | None]:
 
 def _frames(path: Path, root: Element) -> list[Element]:
     """Regroup the shapes of tracks by frame, under the names that CVAT gives exported frames."""
-    size = {side: root.findtext(f"meta//original_size/{side}") or "" for side in ("width", "height")}
-    frames: dict[tuple[str, int], Element] = {}
+
+    def size_in(holder: Element) -> dict[str, str]:
+        return {side: holder.findtext(f".//original_size/{side}") or "" for side in ("width", "height")}
+
+    sizes = {task.findtext("id"): size_in(task) for task in root.iterfind("meta//task")}
+    only_size = size_in(root) if len(sizes) < 2 else {}
+    frames: dict[tuple[str, str, int], Element] = {}
     for track in root.findall("track"):
-        subset = track.get("subset", "")
+        subset, task = track.get("subset", ""), track.get("task_id", "")
         for shape in track:
             if not as_flag(shape.get("outside")):
                 number = int(as_number(shape.get("frame"), path, "a track's `frame`"))
-                frame = Element("image", size, name=f"frame_{number:06d}", subset=subset)
+                frame = Element("image", sizes.get(task, only_size), name=f"frame_{number:06d}", subset=subset)
                 shape.set("label", track.get("label", ""))
-                frames.setdefault((subset, number), frame).append(shape)
+                frames.setdefault((subset, task, number), frame).append(shape)
     return [frames[key] for key in sorted(frames)]
 
 
 def _shapes(builder: AnnotationBuilder, image: Element, where: str) -> Iterator[Shape]:
     for element in image:
+        if as_flag(element.get("outside")):
+            continue
         if element.tag in OPEN_SHAPES:
             builder.skip_shape(as_name(element.get("label"), where), element.tag)
         elif element.tag != "tag":

@@ -10,13 +10,14 @@ from typing import Any
 from rarebox.data.dataset import Sample
 from rarebox.data.formats import statements
 from rarebox.data.formats.raw import AnnotationBuilder
-from rarebox.data.formats.shapes import Shape, add_shapes, around, extent
+from rarebox.data.formats.shapes import Shape, add_shapes, around, coordinates_of, extent
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import atomic_file
 from rarebox.files.cache_dir import cache_folder
-from rarebox.files.parsing import as_flag, as_name, as_number, as_records, as_size, brief, read_json
+from rarebox.files.parsing import as_flag, as_name, as_records, as_size, brief, read_json
 
-OPEN_SHAPES = ("point", "points", "line", "linestrip")
+OPEN_SHAPES = ("point", "points", "line", "linestrip", "cuboid")
+OUTLINES = ("rectangle", "polygon", "mask", "rotation", "oriented_rectangle", "quadrilateral")
 COMPLETE_FLAG = "complete"  # an image's flag for every class, or `complete: cat` for one
 NOT_CLASSES = ("__ignore__", "_background_")
 
@@ -53,12 +54,15 @@ def _statements(path: Path, document: dict[str, Any]) -> tuple[statements.Statem
 
 
 def _box(kind: object, points: Any, where: str) -> tuple[float, ...]:
-    if not isinstance(points, list) or not points or any(not isinstance(p, list) or len(p) != 2 for p in points):
-        raise RareboxError(f"{where}: `points` is {brief(points)}, where a list of [x, y] is expected.")
-    values = [as_number(value, where, "a coordinate") for point in points for value in point]
+    values = coordinates_of(points, where)
     if kind == "circle" and len(points) == 2:
         radius = math.dist(values[:2], values[2:])
         return around(values[0], values[1], radius, radius)
+    if kind == "ellipse" and len(points) == 4:  # X-AnyLabeling's: the corners of the rotated rectangle around it
+        x0, y0, x1, y1, x2, y2 = values[:6]
+        return around((x0 + x2) / 2, (y0 + y2) / 2, math.hypot(x1 - x0, x2 - x1) / 2, math.hypot(y1 - y0, y2 - y1) / 2)
+    if kind not in OUTLINES:
+        raise RareboxError(f"{where}: a {brief(kind)} of {len(points)} points is not a shape that is read.")
     # LabelMe keeps a rectangle's corners in the order of the drag, so any order is right.
     return extent(values)
 

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from rarebox.data.dataset import Problem
 from rarebox.data.formats.statements import TAG_LABEL, Statement, parse
 
-Format = Literal["coco", "yolo", "voc", "labelme", "cvat"]
+Format = Literal["coco", "yolo", "voc", "labelme", "cvat"]  # those that are also written
+ReadFormat = Format | Literal["csv", "label-studio"]
+FORMATS = "COCO, LVIS, LabelMe or Label Studio JSON, VOC or CVAT XML, YOLO text, or CSV with a header"
 FILE_PER_IMAGE: tuple[Format, ...] = ("voc", "labelme", "yolo")
 
 
@@ -54,9 +56,9 @@ class BoxColumns:
 
 @dataclass
 class RawAnnotations:
-    """The parsed labels of one COCO or CVAT file, or of all the VOC, YOLO or LabelMe files of a folder."""
+    """The parsed labels of one file about many images, or of all the VOC, YOLO or LabelMe files of a folder."""
 
-    format: Format
+    format: ReadFormat
     file: Path
     records: list[ImageRecord]
     names: list[str]
@@ -106,7 +108,7 @@ class RawAnnotations:
 class AnnotationBuilder:
     """Collects `RawAnnotations` one image and one box at a time."""
 
-    def __init__(self, format: Format, file: Path) -> None:
+    def __init__(self, format: ReadFormat, file: Path) -> None:
         self._indexes: dict[str, int] = {}
         self._rows: list[tuple[float, ...]] = []
         self.raw = RawAnnotations(format, file, [], [], self._columns())

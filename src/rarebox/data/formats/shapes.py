@@ -5,8 +5,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rarebox.data.formats.raw import AnnotationBuilder
+from rarebox.errors import RareboxError
+from rarebox.files.parsing import as_number, brief
 
 Xyxy = tuple[float, float, float, float]
+
+
+def coordinates_of(points: object, where: str) -> list[float]:
+    """Return x, y, x, y, ... from a JSON list of [x, y]."""
+    if not isinstance(points, list) or not points or any(not isinstance(p, list) or len(p) != 2 for p in points):
+        raise RareboxError(f"{where}: `points` is {brief(points)}, where a list of [x, y] is expected.")
+    return [as_number(value, where, "a coordinate") for point in points for value in point]
 
 
 def extent(coordinates: Sequence[float]) -> Xyxy:

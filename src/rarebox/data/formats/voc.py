@@ -1,5 +1,7 @@
 """Pascal VOC XML. Coordinates are taken as written, as labelImg, CVAT and Roboflow's converters take them."""
 
+import math
+import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
@@ -21,6 +23,7 @@ def recognises(root: Element) -> bool:
 def read_into(builder: AnnotationBuilder, path: Path, root: Element) -> None:
     """Add one VOC file's image and objects to the builder."""
     size = as_size(root.findtext("size/width"), root.findtext("size/height"), path)
+    size = size or as_size(root.findtext("imagesize/ncols"), root.findtext("imagesize/nrows"), path)
     stated = statements.parse([element.attrib for element in root.findall(statements.KEY)], path)
     builder.add_image(path, [(root.findtext("filename") or "").strip(), path.stem], size, stated)
     objects = list(root.iter("object"))
@@ -28,10 +31,21 @@ def read_into(builder: AnnotationBuilder, path: Path, root: Element) -> None:
         raise RareboxError(f"{path}: has a <bndbox> that is in no <object>, which is not Pascal VOC.")
     for number, element in enumerate(objects, 1):
         where = f"{path}: object {number}"
+        marks = _marks(element)
+        if as_flag(marks.get("deleted")) or as_flag(marks.get("outside")):
+            continue
         name = as_name(element.findtext("name"), where).strip()
-        crowd, difficult = (as_flag(element.findtext(tag)) for tag in ("iscrowd", "difficult"))
+        angle = math.radians(as_number(marks.get("rotation") or 0, where, "`rotation`"))
+        crowd, difficult = as_flag(marks.get("iscrowd")), as_flag(marks.get("difficult"))
         for xyxy in _boxes(element, where):
-            builder.add_box(name, xyxy, crowd, difficult)
+            builder.add_box(name, rotated_box(xyxy, angle), crowd, difficult)
+
+
+def _marks(element: Element) -> dict[str | None, str | None]:
+    """Return an object's fields, with the attributes that CVAT writes as elements or as the text `name=value, ...`."""
+    marks = {attribute.findtext("name"): attribute.findtext("value") for attribute in element.iterfind("attributes/*")}
+    marks.update(re.findall(r"(\w+)=([^,]*)", element.findtext("attributes") or ""))
+    return marks | {tag: element.findtext(tag) for tag in ("deleted", "iscrowd", "difficult") if element.findtext(tag)}
 
 
 def _boxes(element: Element, where: str) -> list[Xyxy]:

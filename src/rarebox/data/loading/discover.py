@@ -7,7 +7,8 @@ from pathlib import Path
 from posixpath import basename
 
 from rarebox.data.dataset import Problem
-from rarebox.data.formats import coco, cvat, yolo, yolo_config
+from rarebox.data.formats import coco, csv_boxes, cvat, label_studio, yolo, yolo_config
+from rarebox.data.formats.raw import FORMATS
 from rarebox.data.formats.yolo_config import YoloConfig
 from rarebox.data.splits import SPLIT_WORDS, UNLISTED, UNSPLIT, SplitIndex, split_of_file, split_of_folder
 from rarebox.data.walk import IMAGE_FOLDERS, LABEL_FOLDERS, fold, is_image, stem_and_suffix, walk, why_unread
@@ -16,8 +17,11 @@ from rarebox.files.atomic import StrPath
 from rarebox.files.limits import MEGABYTE
 from rarebox.files.parsing import read_json, read_xml
 
-FORMATS = "COCO, LVIS or LabelMe JSON, VOC or CVAT XML, or YOLO text"
 LABEL_SUFFIXES = (".json", ".json.gz", ".xml", ".txt")
+OTHER_LABEL_SUFFIXES = (
+    *(".txt", ".csv", ".tsv", ".xlsx", ".jsonl", ".ndjson", ".manifest", ".odgt", ".geojson"),
+    *(".tfrecord", ".record", ".parquet", ".mat", ".pkl", ".npy", ".h5", ".roi", ".zip"),
+)
 LIST_FOLDERS = ("imagesets", "splits", "split", "lists", "sets", "cfg", "config")
 PROSE_STEMS = ("readme", "licen", "notes", "requirements", "copying", "citation")
 NAMED = "named"  # the split of the files in a list that was itself given as the data
@@ -41,10 +45,12 @@ class Source:
     root: Path  # the folder that names are relative to
     candidates: list[Candidate] = field(default_factory=list)
     images: dict[str, frozenset[str]] = field(default_factory=dict)  # in its folders, labelled or not, with splits
+    listed_images: set[str] = field(default_factory=set)  # those in the folders and lists of a YOLO configuration
     config: YoloConfig | None = None  # where the argument is such a file
     configs: list[YoloConfig] = field(default_factory=list)  # all that its folders hold
     problems: list[Problem] = field(default_factory=list)
     is_one_file: bool = False
+    index: SplitIndex | None = None  # of its folders
 
     @property
     def splits(self) -> frozenset[str]:
@@ -70,13 +76,13 @@ def discover(given: StrPath) -> Source:
     path = existing_path(given)
     if path.is_dir():
         return _from_folder(path)
-    if yolo_config.may_be_config(path.name):
+    if _is_config(path.as_posix()):
         return _from_config(path)
     if path.suffix.lower() == ".txt" and _first_lines(path.as_posix()) and not _has_rows(path.as_posix()):
         return _from_list(path)
     if why_unread(path.as_posix()):
         raise RareboxError(f"{path}: cannot be read as an image. Convert it to PNG, TIFF or JPEG.")
-    if not _may_hold_labels(path.as_posix()):
+    if not _may_hold_labels(path.as_posix()) and path.suffix.lower() not in csv_boxes.SUFFIXES:
         raise RareboxError(f"{path}: is not an annotation file. Give {FORMATS}, or an unpacked folder of them.")
     whole = [Candidate(path.as_posix(), frozenset({UNSPLIT}))]
     return Source(path, path.parent, _cvat_subsets(path.as_posix()) or whole, is_one_file=True)
@@ -86,7 +92,7 @@ def _from_folder(root: Path) -> Source:
     files = list(walk(root))
     labels = list(filter(_may_hold_labels, files))
     may_be_yolo = not labels or any(stem_and_suffix(file)[1] == ".txt" for file in labels)
-    folders = dict.fromkeys(file.rpartition("/")[0] for file in files if yolo_config.may_be_config(basename(file)))
+    folders = dict.fromkeys(file.rpartition("/")[0] for file in files if _is_config(file))
     configs = [config for folder in folders if may_be_yolo and (config := yolo_config.config_in(Path(folder)))]
     declared = [folder for config in configs if config.file.parent == root for folder in _declared_folders(config)]
     files += [file for folder in declared if not folder.is_relative_to(root) for file in _yolo_files(folder)]
@@ -131,6 +137,7 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
     stems = {fold(stem_and_suffix(image)[0]) for image in images}
     labels, others = _sort_label_files([file for file in files if _may_hold_labels(file)], stems, bool(configs))
     source.configs, splits = configs, SplitIndex(source.root, [*labels, *images])
+    source.index = splits
     declared = {(split, place, config.file.parent) for config in configs for split, place in config.places if place}
     for split, place, home in sorted(declared):
         if place.is_dir():
@@ -142,6 +149,7 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
             splits.declare_list(split, path, _scope_of_list(path))
     source.problems += unread_images(files)
     source.images = {image: splits.of(image) for image in images}
+    source.listed_images = set(filter(splits.is_declared, images)) if declared else set()
     source.candidates = list(_candidates(labels, splits, source.images))
     return source
 
@@ -149,6 +157,19 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
 def unread_images(files: Iterable[str]) -> list[Problem]:
     """Return a problem for each file that may be an image but cannot be used, such as a DICOM or camera raw file."""
     return [Problem("unread-image", file, reason) for file in files if (reason := why_unread(file))]
+
+
+def unread_label_files(source: Source) -> list[str]:
+    """Return the files of a source that may be labels in a format that is not read, likeliest first."""
+    read = {candidate.path for candidate in source.candidates}
+    stems = {fold(stem_and_suffix(image)[0]) for image in source.images}
+    files = [
+        file
+        for file in (walk(source.root) if source.path.is_dir() else ())
+        if file.lower().endswith(OTHER_LABEL_SUFFIXES) and file not in read and not _is_config(file)
+        if not fold(basename(file)).startswith(PROSE_STEMS) and not _split_of_list(Path(file))
+    ]
+    return sorted(files, key=lambda file: fold(stem_and_suffix(file)[0]) not in stems)
 
 
 def _candidates(labels: list[str], splits: SplitIndex, images: dict[str, frozenset[str]]) -> Iterator[Candidate]:
@@ -204,7 +225,15 @@ def _has_rows(file: str) -> bool:
 
 
 def _may_hold_labels(file: str) -> bool:
-    return file.lower().endswith(LABEL_SUFFIXES) and not yolo_config.may_be_config(basename(file))
+    if file.lower().endswith(csv_boxes.SUFFIXES):  # most tables beside images are not boxes
+        return csv_boxes.find_header(_head(file).splitlines()) is not None
+    return file.lower().endswith(LABEL_SUFFIXES) and not _is_config(file)
+
+
+def _is_config(file: str) -> bool:
+    if basename(file).lower() == yolo_config.LABEL_STUDIO_NOTES:  # which may also label an image called notes.jpg
+        return yolo_config.read_config(Path(file)) is not None
+    return yolo_config.may_be_config(basename(file))
 
 
 def _head(file: str) -> str:
@@ -224,8 +253,11 @@ def _labels_many_images(file: str) -> bool:
     """Tell test.json, which is a split, from test_1.json, which labels one image."""
     if stem_and_suffix(file)[1] == ".xml":
         return "<annotations" in _head(file)
+    if stem_and_suffix(file)[1] in csv_boxes.SUFFIXES:
+        return True
     is_large = Path(file).is_file() and Path(file).stat().st_size > 20 * MEGABYTE  # and not worth parsing twice
-    return is_large or coco.recognises(read_json(Path(file), coco.compact))
+    document = None if is_large else read_json(Path(file), coco.compact)
+    return is_large or coco.recognises(document) or label_studio.recognises(document)
 
 
 def _cvat_subsets(file: str) -> list[Candidate]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rarebox.data.class_names import near_duplicate_names, unify_names
 from rarebox.data.dataset import Dataset, Problem
-from rarebox.data.formats.raw import RawAnnotations
-from rarebox.data.loading.discover import FORMATS, Source, discover, existing_path
+from rarebox.data.formats.raw import FORMATS, RawAnnotations
+from rarebox.data.loading.discover import Source, discover, existing_path
 from rarebox.data.loading.merge_sources import MergeInput, drop_clashing_ids, merge, merged_category_ids
 from rarebox.data.loading.problems import raise_if_fatal
 from rarebox.data.loading.repair_boxes import repair_boxes

@@ -9,6 +9,7 @@ from rarebox.data.formats.shapes import rotated_box
 
 # In pixels. An overhang below this is the rounding of a file's decimals, and is clipped without a report.
 CLIP_TOLERANCE = 0.05
+MIN_REVERSED_BOXES = 3  # fewer are slips of the hand
 
 
 def repair_boxes(raw: RawAnnotations) -> None:
@@ -29,6 +30,9 @@ def repair_boxes(raw: RawAnnotations) -> None:
     if len(boxes) and 0 < written.max() <= 1.01 and limits.min() > 8 and (written % 1).any():
         message = "every box lies within one pixel, so they seem to be fractions of the image. Write them in pixels."
         raw.problems.append(Problem("suspect", str(raw.file), message, fatal=True))
+    if raw.format not in ("coco", "yolo") and _look_like_sizes(written, limits):
+        message = "most of its boxes end before they begin, so xmax and ymax are probably widths and heights."
+        raw.problems.append(Problem("suspect", str(raw.file), f"{message} Write the corners.", fatal=True))
     ordered = np.hstack([np.minimum(written[:, :2], written[:, 2:]), np.maximum(written[:, :2], written[:, 2:])])
     clipped = np.clip(ordered, 0, limits)
     flat, empty = _has_no_area(ordered), _has_no_area(clipped)
@@ -41,6 +45,13 @@ def repair_boxes(raw: RawAnnotations) -> None:
     repeated = _duplicates(repaired) & ~empty
     report("duplicate", repeated, "is there twice, and is kept once", lost=True)
     raw.boxes = repaired[~(empty | repeated)] if empty.any() or repeated.any() else repaired
+
+
+def _look_like_sizes(xyxy: NDArray[np.float64], limits: NDArray[np.float64]) -> bool:
+    """Return whether nearly all boxes are reversed, or many are and all fit their images as x, y, width, height."""
+    count = (xyxy[:, 2:] < xyxy[:, :2]).any(axis=1).sum()
+    all_fit = (xyxy[:, :2] + xyxy[:, 2:] <= limits[:, 2:] + 1).all()
+    return bool(count >= MIN_REVERSED_BOXES and count >= len(xyxy) * (0.25 if all_fit else 0.8))
 
 
 def _has_no_area(xyxy: NDArray[np.float64]) -> NDArray[np.bool_]:

@@ -1,12 +1,15 @@
 """Finds the image file that a label refers to, however its path was written."""
 
 import posixpath
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import cache
+from itertools import product
 from pathlib import Path
 
+from rarebox.data.formats.label_studio import original_name
 from rarebox.data.formats.labelme import unpack_image
 from rarebox.data.formats.raw import ImageRecord, RawAnnotations
 from rarebox.data.loading.discover import Source
@@ -21,6 +24,15 @@ class MatchKind(IntEnum):
     IN_A_USUAL_FOLDER = 1
     BY_PATH_END = 2
     BY_NAME = 3
+    BY_UPLOADED_NAME = 4
+
+
+def _as_uploaded(name: str) -> str:
+    """Return a name as web tools store it, with underscores for spaces and without other punctuation."""
+    return re.sub(r"[^-\w.]", "", fold(name).replace(" ", "_"))
+
+
+_NAME_KEYS: dict[MatchKind, Callable[[str], str]] = {MatchKind.BY_NAME: fold, MatchKind.BY_UPLOADED_NAME: _as_uploaded}
 
 
 class ImageResolver:
@@ -35,7 +47,8 @@ class ImageResolver:
         self._subfolders = cache(self._find_subfolders)
         self._inner_folders = cache(self._find_inner_folders)
         self._by_name = cache(self._find_by_name)
-        self._index = cache(lambda folder: index_images(list(walk(folder, strict=False))))
+        self._files = cache(lambda folder: list(walk(folder, strict=False)))
+        self._index = cache(lambda folder, key: index_images(self._files(folder), key))
 
     def locate(self, raw: RawAnnotations, *, search: bool) -> None:
         """Fill in each record's path and name. Only with `search` are whole trees searched for a base name."""
@@ -49,12 +62,12 @@ class ImageResolver:
                 folder, hint = record.file.as_posix().rpartition("/")[0], ""
             match, paths = self._find(record, folder, hint)
             if not paths and search:
-                match, paths = MatchKind.BY_NAME, self._search(record, Path(folder), hint)
+                match, paths = self._search(record, Path(folder), hint)
             record.found = len(paths) == 1
             record.path = paths[0] if record.found else posixpath.join(self._images or folder, record.references[0])
             if len(paths) > 1:
                 choices = f"{paths[0]} or {paths[1]}"
-                message = f"its image may be {choices}. Give --images, or move or rename one of them."
+                message = f"its image may be {choices}. Rename one{'' if self._images else ', or give --images'}."
                 raw.report("ambiguous-image", record, message, fatal=True)
             elif paths and (first := claims.setdefault(record.path, (match, record)))[1] is not record:
                 contested.setdefault(record.path, [first]).append((match, record))
@@ -71,7 +84,7 @@ class ImageResolver:
                 raw.report("embedded-image", record, "its image is not found, so the copy inside it is used.")
 
     def _report_guess(self, raw: RawAnnotations, match: MatchKind, record: ImageRecord) -> None:
-        is_guess = match == MatchKind.BY_NAME
+        is_guess = match >= MatchKind.BY_NAME
         if raw.file_per_image:
             folder, _, name = record.path.rpartition("/")
             written, own = record.references[0].rpartition("/")[2], record.file.stem
@@ -162,22 +175,26 @@ class ImageResolver:
 
     def _split(self, near: Path, hint: str) -> str:
         inside = near.as_posix().removeprefix(self._root) if near.as_posix().startswith(self._root) else near.name
-        return split_of_folder(inside) or split_of_file(hint)
+        return split_of_folder(inside) or self._folder_split(f"{near.as_posix()}/") or split_of_file(hint)
 
-    def _search(self, record: ImageRecord, near: Path, hint: str) -> list[str]:
+    def _folder_split(self, path: str) -> str:
+        return self._source.index.by_folder_name(path) if self._source.index else ""
+
+    def _search(self, record: ImageRecord, near: Path, hint: str) -> tuple[MatchKind, list[str]]:
         split = self._split(near, hint)
         trees = [self._images, near, self._source.root, *self._subfolders(self._source.root.parent, IMAGE_FOLDERS)]
-        for tree in filter(None, trees):
-            for reference in record.references:
-                folder, _, name = reference.rpartition("/")
-                if paths := self._by_name(tree, fold(name), split or split_of_folder(folder)):
-                    return paths
-        return []
+        for match, tree, reference in product(_NAME_KEYS, filter(None, trees), record.references):
+            folder, _, name = reference.rpartition("/")
+            name = name if match == MatchKind.BY_NAME else original_name(name)
+            if paths := self._by_name(tree, _NAME_KEYS[match], name, split or split_of_folder(folder)):
+                return match, paths
+        return MatchKind.BY_NAME, []
 
-    def _find_by_name(self, tree: Path, name: str, split: str) -> list[str]:
-        paths = self._index(tree).get(name, [])
+    def _find_by_name(self, tree: Path, key: Callable[[str], str], name: str, split: str) -> list[str]:
+        paths = self._index(tree, key).get(key(name), [])
         # Splits often number their images alike, and a label for train/1.jpg must not land on test/1.jpg.
-        splits = [split_of_folder(Path(path).parent.relative_to(tree).as_posix()) for path in paths]
+        folders = (Path(path).parent.relative_to(tree).as_posix() for path in paths)
+        splits = [split_of_folder(at) or self._folder_split(path) for at, path in zip(folders, paths, strict=True)]
         return [path for path, its in zip(paths, splits, strict=True) if not split or its in (split, "")]
 
 

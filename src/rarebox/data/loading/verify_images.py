@@ -77,7 +77,8 @@ def _fit(raw: RawAnnotations, record: ImageRecord, info: ImageInfo, xyxy: NDArra
         for boxes in all_boxes:
             boxes *= upright * 2
     elif declared is None:
-        raw.report("size-from-image", record, "declares no size, so the image's own is used.")
+        if raw.format not in ("csv", "label-studio"):  # where a size is not expected
+            raw.report("size-from-image", record, "declares no size, so the image's own is used.")
     elif declared == upright:
         if info.orientation > 1 and upright == info.stored_wh and len(xyxy):
             message = "EXIF turns the image without changing its size. The boxes are taken to be on the upright image."
