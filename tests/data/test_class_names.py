@@ -6,6 +6,7 @@ from rarebox.data.loading.training_data import load_training_data
 
 ALIKE = "Platelet|Platelets,Platelets|Platlets,platelet|platele,box|boxes,berry|Berries,red cell|red_cell"
 ALIKE += ",RedCell|red cell,person|persn,truck|trukc,bicycle|bicicle,forêt|foret,class 1|class1,red cells|red-cell"
+ALIKE += ",cat|cat.,cat|ｃａｔ"
 APART = "white-king|white-knight,class1|class2,cat|car,class-a|class-b,typeA|typeB,classa|classb,carrot|parrot,K|k"
 APART += ",mouse|moose,A|A-,1.5|15,10S|10,AS|A,class1|class11,plane|planet,Pawn|pawn"
 

@@ -38,7 +38,7 @@ def resolve_names(names: Collection[str], classes: Collection[str]) -> dict[str,
 def near_duplicate_names(names: Iterable[str], known: Iterable[str] = ()) -> list[tuple[str, str]]:
     """Return pairs of a name and an earlier or `known` one that probably means the same class.
 
-    The two differ by a plural, by accents, by separators, or by one typing error in a long word.
+    The two differ by a plural, by accents, by separators or stray punctuation, or by one typing error in a long word.
     """
     known = dict.fromkeys(known)
     first_with: dict[str, str] = {}
@@ -53,7 +53,7 @@ def near_duplicate_names(names: Iterable[str], known: Iterable[str] = ()) -> lis
 
 def _variants(name: str) -> Iterator[str]:
     """Yield forms of a name, of which near duplicates share at least one."""
-    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", name))
+    plain = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", name)).strip(".,;:_ ")
     words = [word.casefold() for word in _WORD_BREAK.split(plain)]
     for index, word in enumerate(words):
         forms = [word, *(word.removesuffix(end) + new for end, new in _PLURALS if word.endswith(end))]

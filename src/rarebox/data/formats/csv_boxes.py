@@ -13,6 +13,7 @@ from rarebox.errors import RareboxError
 from rarebox.files.parsing import as_flag, as_name, as_number, as_size, read_text
 
 SUFFIXES = (".csv", ".tsv")
+EXAMPLE_HEADER = "filename,class,xmin,ymin,xmax,ymax"
 MAX_TITLE_LINES = 10
 # Each column's names, best first, in lower case and without separators or a leading `bbox` or `box`.
 COLUMNS = {
@@ -76,7 +77,8 @@ def read(path: Path) -> RawAnnotations | None:
     text = read_text(path)
     header = find_header(text.splitlines())
     if header is None or not header.columns.keys() >= {"image", "class"}:
-        raise RareboxError(f"{path}: needs a header such as `filename,class,xmin,ymin,xmax,ymax`.")
+        missing = "the box" if header is None else "the class" if "image" in header.columns else "the image"
+        raise RareboxError(f"{path}: has no column for {missing}. It needs a header such as `{EXAMPLE_HEADER}`.")
     builder, by_image = AnnotationBuilder("csv", path), _rows_by_image(path, text, header)
     if any(row.get("score") and not as_flag(row["score"]) for rows in by_image.values() for row in rows):
         return None

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from rarebox.data.formats import statements
 from rarebox.data.formats.raw import FORMATS, AnnotationBuilder
 from rarebox.data.formats.shapes import Xyxy, around, extent
 from rarebox.data.formats.yolo_config import YoloConfig
+from rarebox.data.walk import listing, stem_and_suffix
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import brief, read_json, read_lines
 
@@ -35,14 +38,17 @@ class YoloReader:
 
     def __init__(self, builder: AnnotationBuilder) -> None:
         self._builder = builder
+        self._listing = cache(listing)
         self._outlines = 0
         self._pose_rows: list[str] = []  # where each outline is that looks like a box and its keypoints
         self.unnamed: str | None = None  # where the first row is for which no file names the classes
 
     def read(self, path: Path, config: YoloConfig | None) -> None:
         """Add one label file's rows to the builder. `config` names the classes."""
-        sidecar = path.with_suffix(STATEMENTS_SUFFIX)
-        stated = statements.parse(read_json(sidecar), sidecar) if sidecar.is_file() else ()
+        folder, name = os.path.split(path)
+        sidecar = stem_and_suffix(name)[0] + STATEMENTS_SUFFIX
+        has_sidecar = sidecar in self._listing(folder).files
+        stated = statements.parse(read_json(path.with_name(sidecar)), path.with_name(sidecar)) if has_sidecar else ()
         self._builder.add_image(path, [path.stem], None, stated)
         for number, line in enumerate(read_lines(path), 1):
             if not (fields := line.partition("#")[0].split()):

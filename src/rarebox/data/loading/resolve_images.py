@@ -29,7 +29,7 @@ class MatchKind(IntEnum):
 
 def _as_uploaded(name: str) -> str:
     """Return a name as web tools store it, with underscores for spaces and without other punctuation."""
-    return re.sub(r"[^-\w.]", "", fold(name).replace(" ", "_"))
+    return re.sub(r"[^-\w.]", "", re.sub(r"\s", "_", fold(name)))
 
 
 _NAME_KEYS: dict[MatchKind, Callable[[str], str]] = {MatchKind.BY_NAME: fold, MatchKind.BY_UPLOADED_NAME: _as_uploaded}

@@ -108,7 +108,8 @@ def _no_labels(source: Source, held_out: frozenset[str]) -> RareboxError:
             "To train on them, give that folder or file itself."
         )
     if source.is_one_file:
-        return RareboxError(f"{source.path}: has no `annotations`. To mark its images as background, give it `[]`.")
+        advice = "To mark the images of a COCO file as background, give it `annotations` of `[]`."
+        return RareboxError(f"{source.path}: has no `annotations` or rows of boxes. {advice}")
     return RareboxError(
         f"{source.path}: holds no annotations ({FORMATS}). "
         "To mark images as background, put an empty .txt file of the same name beside each."
