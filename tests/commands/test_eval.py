@@ -8,8 +8,6 @@ from evaluation.made_data import StandIn, run, write_scenes
 import rarebox
 from rarebox.data.loading.load import load_dataset
 
-PERFECT = {"AP": 100, "AP50": 100, "AP75": 100}
-
 
 @pytest.fixture
 def scenes(tmp_path):
@@ -26,7 +24,7 @@ def test_a_models_rare_and_unknown_classes_are_novel(tmp_path, caplog):
     data, boxes = write_scenes(tmp_path, ("cat", "dog", "emu"))
     model = StandIn([("Cat", boxes["cat"], 0.9), ("dog", boxes["dog"], 0.01)], {"Cat": 31, "dog": 30, "yak": 99})
     scores = rarebox.eval(model, data)
-    assert (scores["base"], scores["novel"]["AP"], scores["classes"]["yak"]["AP"]) == (PERFECT, 50, None)
+    assert (scores["base"]["AP"], scores["novel"]["AP"], scores["classes"]["yak"]["AP"]) == (100, 50, None)
     assert "score 0: emu" in caplog.text
 
 
@@ -46,14 +44,14 @@ def test_a_detections_file_needs_neither_images_nor_torch(scenes, tmp_path):
     arguments = ["eval", str(write_detections(tmp_path / "d.json")), str(scenes[0]), "--novel", "CAT", "--json"]
     code = f"import sys; sys.modules['torch'] = None; from rarebox.cli import main; main({arguments!r})"
     scores = json.loads(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout)
-    assert (scores["novel"], scores["base"]["AP"], scores["all"]["AP50"]) == (PERFECT, 0, 50)
+    assert (scores["novel"]["AP"], scores["base"]["AP"], scores["all"]["AP50"]) == (100, 0, 50)
 
 
 def test_compare_gives_the_scores_before(scenes, tmp_path, capsys):
     after = write_detections(tmp_path / "after.json", category="CAT ")
     before = write_detections(tmp_path / "before.json", bbox=[0, 0, 5, 5])
     scores = rarebox.eval(after, scenes[0], compare=before)
-    assert (scores["classes"]["cat"], scores["before"]["classes"]["cat"]["AP"]) == (PERFECT, 0)
+    assert (scores["classes"]["cat"]["AP"], scores["before"]["classes"]["cat"]["AP"]) == (100, 0)
     run(["eval", str(after), str(scenes[0]), "--compare", str(before), "--novel", "cat", "[red]dog"])
     assert ["novel", "8", "50.0", "50.0", "50.0", "0.0", "+50.0"] in map(
         str.split, capsys.readouterr().out.splitlines()
@@ -79,3 +77,13 @@ def test_bad_input_is_one_line(scenes, tmp_path, monkeypatch, capsys, arguments,
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert (tmp_path / "d.json").read_text() == written
+
+
+def test_the_command_shows_the_results_at_the_models_thresholds(scenes, monkeypatch, capsys):
+    data, boxes = scenes
+    rows = [("cat", boxes["cat"], 0.9), ("cat", (0, 0, 5, 5), 0.5), ("[red]dog", boxes["[red]dog"], 0.2)]
+    monkeypatch.setattr("rarebox.commands.eval.load", lambda path: StandIn(rows, {"cat": 99, "[red]dog": 5}))
+    run(["eval", str(data.parent), str(data)])
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "cat 0.30 50.0 100.0 66.7 1.00 0.90 100.0" in lines and "[red]dog 0.30 – 0.0 0.0 1.00 0.20 100.0" in lines
+    assert "novel 100.0 100.0 0.0 0.0 0.0 0.0 0.0 0.0 0.0" in lines

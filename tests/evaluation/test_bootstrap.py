@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from evaluation.made_data import dataset_of, found
 
+from rarebox.evaluation import bootstrap
 from rarebox.evaluation.bootstrap import Intervals, weighted_ap
 from rarebox.evaluation.metrics import evaluate
 from rarebox.evaluation.per_class import pair_by_class
@@ -41,6 +42,16 @@ def test_whole_weights_give_the_metric_of_repeated_images(metric):
     )
 
     cat = pair_by_class(dataset_of(*truth), detections, metric)["cat"]
-    weighted = weighted_ap(cat, metric, np.array([[3.0, 1, 0, 2, 1]]), np.zeros((2, 1)))
+    weighted = weighted_ap(cat, metric, np.array([[3.0, 1, 0, 2, 1]]), np.arange(5), np.zeros((2, 1)))
 
     assert weighted[:, 0] == pytest.approx(100 * scores.precision["cat"].mean(axis=1))
+
+
+def test_groups_of_images_and_long_steps_give_the_interval_of_the_plain_bootstrap(monkeypatch):
+    rng, truth = np.random.default_rng(0), [[("cat", BOX)]] * 800
+    detections = [found(("cat", BOX if rng.random() < score else (90, 90, 99, 99), score)) for score in rng.random(800)]
+    estimate = evaluate(dataset_of(*truth), detections, novel=())["all"]["AP50"]
+    quick = interval(truth, detections, estimate)
+    monkeypatch.setattr(bootstrap, "MAX_GROUPS", 800)
+    monkeypatch.setattr(bootstrap, "MAX_STEPS", 800)
+    assert quick == pytest.approx(interval(truth, detections, estimate), abs=1) and quick[1] - quick[0] > 5

@@ -11,8 +11,10 @@ from pycocotools.cocoeval import COCOeval
 
 from rarebox.data.loading.load import load_dataset
 from rarebox.errors import RareboxError
+from rarebox.evaluation import matching
 from rarebox.evaluation.coco_results import read_results
-from rarebox.evaluation.metrics import evaluate
+from rarebox.evaluation.metrics import IOU_THRESHOLDS, evaluate
+from rarebox.evaluation.per_class import pair_by_class
 
 A, B, C, NOWHERE = (0, 0, 100, 100), (200, 0, 300, 100), (0, 200, 100, 300), (400, 400, 450, 450)
 NOT_MEASURED = {"AP": None, "AP50": None, "AP75": None}
@@ -48,7 +50,7 @@ def noisy_copies(truth, seed, copies):
     return records
 
 
-def test_coco_equals_pycocotools_with_crowds_ties_and_more_than_100_boxes(tmp_path):
+def test_coco_equals_pycocotools_with_crowds_ties_and_more_than_100_boxes(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     images = [{"id": int(n), "file_name": f"{n}.jpg", "width": 900, "height": 900} for n in rng.permutation(6)]
     annotations = [
@@ -74,6 +76,12 @@ def test_coco_equals_pycocotools_with_crowds_ties_and_more_than_100_boxes(tmp_pa
     scores = score_files(tmp_path / "truth.json", tmp_path / "found.json")
 
     assert six_figures(scores) == pytest.approx(100 * reference.stats[:6], abs=1e-5)
+    # The matcher behind precision, recall and the intervals is another, and must agree too.
+    monkeypatch.setattr(matching, "PAIRS_AT_ONCE", 100)
+    dataset = load_dataset([tmp_path / "truth.json"], purpose="eval", open_images=False)
+    for name, boxes in pair_by_class(dataset, read_results(tmp_path / "found.json", dataset), "coco").items():
+        own = matching.precision_at_recalls(matching.rank(boxes, "coco", IOU_THRESHOLDS), "coco")
+        assert own == pytest.approx(scores.precision[name])
 
 
 def test_coco_gives_the_fixtures_known_figures(real_data):
@@ -130,7 +138,7 @@ def test_lvis_is_refused_on_other_data():
         (
             [("cat", (20 * n, 0, 20 * n + 9, 9)) for n in range(10)],
             [(20 * n, 0, 20 * n + 9, 9) for n in range(3)],
-            400 / 11,
+            300 / 11,  # as in FsDet, whose fourth level is 0.30000000000000004
         ),
         ([("cat", A)], [], 0),
     ],

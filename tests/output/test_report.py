@@ -76,7 +76,7 @@ def test_a_browser_shows_every_part_at_desktop_and_phone_widths(folder):
     }
     assert (
         " ".join(phone["sections"])
-        == "summary comparison classes curves confusion misses false-alarms training geometry"
+        == "summary comparison classes thresholds curves confusion misses false-alarms training geometry"
     )
 
 

@@ -1,21 +1,23 @@
 """Error analysis at the reporting thresholds: confusions, misses and false positives."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rarebox.config.choices import Metric
-from rarebox.data.dataset import Dataset, Sample
-from rarebox.detections import Detection, Detections
-from rarebox.evaluation.matching import MATCH_IOU, box_iou, f1_curve, greedy_match
-from rarebox.evaluation.per_class import ClassEvalInputs, evaluated_detections, gt_ignore_mask
+from rarebox.data.dataset import Sample
+from rarebox.detections import Detection
+from rarebox.evaluation.matching import find_overlaps, match_overlaps
+from rarebox.evaluation.per_class import PairedDataset, box_areas, rank_in_group
+
+NONE = -1
 
 
 @dataclass(frozen=True, slots=True)
-class Match:
-    """A ground-truth box and the detection on it. A miss has no detection, and a false positive no `gt_row`."""
+class Mistake:
+    """A miss, which has no detection; a false positive, which has no `gt_row`; or a box taken for another class."""
 
     sample: Sample
     gt_row: int | None  # the row in the sample
@@ -30,61 +32,57 @@ class Match:
         )
 
 
-def _match_image(sample: Sample, dt: Detections, metric: Metric) -> Iterator[Match]:
-    gt_ignore = gt_ignore_mask(sample, metric)
-    ious = box_iou(dt.boxes, sample.boxes, sample.crowd)
-    same_class = np.array(dt.labels, dtype=object)[:, None] == np.array(sample.labels, dtype=object)
-    taken = greedy_match(ious * (same_class & ~gt_ignore), MATCH_IOU)
-    dt_ignore = ((ious >= MATCH_IOU) & same_class & gt_ignore).any(axis=1)
-    dt_ignore |= np.array([metric == "lvis" and label in sample.not_exhaustive for label in dt.labels], dtype=bool)
-    # Only what is left over counts as a confusion, so that a wrong box cannot rob a right one of its match.
-    unmatched = ~gt_ignore & ~np.isin(np.arange(len(gt_ignore)), taken)
-    taken = np.maximum(taken, greedy_match(ious * np.outer((taken < 0) & ~dt_ignore, unmatched), MATCH_IOU))
-    for detection, row, is_ignored in zip(dt, taken.tolist(), dt_ignore, strict=True):
-        if row >= 0 or not is_ignored:
-            yield Match(sample, row if row >= 0 else None, detection)
-    yield from (Match(sample, row, None) for row in np.setdiff1d(np.flatnonzero(unmatched), taken).tolist())
+class ErrorAnalysis:
+    """The detections that reach their thresholds, matched with the ground truth at IoU 0.5, within a class first."""
 
+    def __init__(self, paired: PairedDataset, thresholds: Mapping[str, float]) -> None:
+        self._paired, self._boxes = paired, (boxes := paired.reaching(thresholds))
+        overlaps, detections = find_overlaps(boxes, paired.metric), len(boxes.dt)
+        same_class, on_ignored = (
+            boxes.dt_labels[overlaps.dt] == boxes.gt_labels[overlaps.gt],
+            boxes.gt_ignore[overlaps.gt],
+        )
+        taken = match_overlaps(overlaps.where(same_class & ~on_ignored), detections)
+        dt_ignore = boxes.dt_ignore.copy()
+        dt_ignore[overlaps.dt[same_class & on_ignored]] = True
+        # Only what is left over counts as a confusion, so that a wrong box cannot rob a right one of its match.
+        is_left = ((taken < 0) & ~dt_ignore)[overlaps.dt] & ~on_ignored & ~np.isin(overlaps.gt, taken)
+        taken = np.maximum(taken, match_overlaps(overlaps.where(is_left), detections))
+        counted, missed = (
+            np.flatnonzero((taken >= 0) | ~dt_ignore),
+            np.setdiff1d(np.flatnonzero(~boxes.gt_ignore), taken),
+        )
+        # One row for each match, miss and false positive.
+        self._gt, self._dt = np.append(taken[counted], missed), np.append(counted, np.full(len(missed), NONE))
+        self._true, self._found = np.append(boxes.gt_labels, NONE)[self._gt], np.append(boxes.dt_labels, NONE)[self._dt]
 
-def match_all(
-    dataset: Dataset, detections: Sequence[Detections], metric: Metric, min_score: float | Mapping[str, float]
-) -> list[Match]:
-    """Match the detections that reach `min_score` with the ground truth at IoU 0.5, within a class first."""
-    return [
-        match
-        for sample, dt in zip(dataset.samples, detections, strict=True)
-        for match in _match_image(sample, evaluated_detections(sample, dt, metric).filter(min_score=min_score), metric)
-    ]
+    def label_pairs(self) -> Counter[tuple[str | None, str | None]]:
+        """Count each pair of a ground-truth class and a detected class. None stands for no box."""
+        names = [*self._paired.names, None]
+        pairs = Counter(zip(self._true.tolist(), self._found.tolist(), strict=True))
+        return Counter({(names[true], names[found]): count for (true, found), count in pairs.items()})
 
+    def worst_misses(self) -> tuple[int, Iterator[Mistake]]:
+        """Count the boxes that were missed or misclassified, and list them, the largest in its image first."""
+        rows = np.flatnonzero((self._gt != NONE) & (self._true != self._found))
+        image_areas = np.array([width * height for width, height in (s.size_wh for s in self._paired.samples)])
+        fractions = box_areas(self._boxes.gt) / image_areas[self._boxes.gt_images]
+        return len(rows), self._in_turns(rows[np.argsort(-fractions[self._gt[rows]], kind="stable")], self._true)
 
-def best_f1_score(classes: Collection[ClassEvalInputs], metric: Metric) -> float:
-    """Return the single threshold that gives the classes their best pooled F1, or 0 if there is no detection."""
-    scores, f1 = f1_curve(classes, metric)
-    return float(scores[f1.argmax()]) if len(scores) else 0.0
+    def worst_false_positives(self) -> tuple[int, Iterator[Mistake]]:
+        """Count the detections that match no box of their class, and list them, the highest score first."""
+        rows = np.flatnonzero((self._dt != NONE) & (self._true != self._found))
+        scores = self._boxes.dt_scores[self._dt[rows]]
+        return len(rows), self._in_turns(rows[np.argsort(-scores, kind="stable")], self._found)
 
-
-def _interleave_classes(matches: list[Match], side: int) -> list[Match]:
-    """Reorder a ranking so that the classes take turns. Otherwise the commonest class would fill a gallery."""
-    seen: Counter[str | None] = Counter()
-    turns = []
-    for match in matches:
-        seen[match.labels[side]] += 1
-        turns.append(seen[match.labels[side]])
-    return [matches[row] for row in np.argsort(turns, kind="stable")]
-
-
-def worst_misses(matches: Iterable[Match]) -> list[Match]:
-    """Rank the ground-truth boxes that were missed or misclassified, the largest in its image first."""
-
-    def relative_area(match: Match) -> float:
-        x0, y0, x1, y1 = match.sample.boxes[match.gt_row].ravel()
-        return float((x1 - x0) * (y1 - y0) / np.prod(match.sample.size_wh))
-
-    missed = [match for match in matches if match.gt_row is not None and len(set(match.labels)) > 1]
-    return _interleave_classes(sorted(missed, key=relative_area, reverse=True), side=0)
-
-
-def worst_false_positives(matches: Iterable[Match]) -> list[Match]:
-    """Rank the detections that match no box of their class, the highest score first."""
-    scored = [(m.detection.score, m) for m in matches if m.detection is not None and len(set(m.labels)) > 1]
-    return _interleave_classes([match for _, match in sorted(scored, key=lambda pair: -pair[0])], side=1)
+    def _in_turns(self, ranked: NDArray[np.int64], labels: NDArray[np.int64]) -> Iterator[Mistake]:
+        """Yield a ranking so that the classes take turns. Otherwise the commonest class would fill a gallery."""
+        boxes, samples = self._boxes, self._paired.samples
+        first_rows = np.searchsorted(boxes.gt_images, np.arange(len(samples))).tolist()
+        for row in ranked[np.argsort(rank_in_group(labels[ranked]), kind="stable")]:
+            gt, dt, detection = int(self._gt[row]), int(self._dt[row]), None
+            if dt != NONE:
+                label = self._paired.names[boxes.dt_labels[dt]]
+                detection = Detection(tuple(boxes.dt[dt].tolist()), float(boxes.dt_scores[dt]), label)
+            image = boxes.dt_images[dt] if gt == NONE else boxes.gt_images[gt]
+            yield Mistake(samples[image], None if gt == NONE else gt - first_rows[image], detection)

@@ -12,8 +12,9 @@ from rarebox.config.choices import Metric
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
-from rarebox.evaluation.matching import FP, TP, precision_at_recalls, ranked_flags, recall_levels
-from rarebox.evaluation.per_class import LVIS_MAX_DETECTIONS, ClassEvalInputs, box_areas, pair_by_class
+from rarebox.evaluation.matching import precision_at_recalls, rank
+from rarebox.evaluation.operating_point import CURVE_SCORES, OperatingPoints
+from rarebox.evaluation.per_class import MAX_DETECTIONS, EvalInputs, PairedDataset, box_areas, pair
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 THRESHOLDS_OF = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}
@@ -27,9 +28,14 @@ def mean_percent(fractions: Sequence[float]) -> float | None:
     return round(100 * float(np.mean(fractions)), 6) if fractions else None
 
 
-def as_text(value: float | None) -> str:
-    """Format a metric with one decimal, or as a dash if it was not measured."""
-    return "–" if value is None else f"{value:.1f}"
+def ap_values(curves: Sequence[NDArray[np.float64]]) -> APValues:
+    """Return the mean AP, AP50 and AP75 of (T, R) precision curves."""
+    return {key: mean_percent([curve[rows].mean() for curve in curves]) for key, rows in THRESHOLDS_OF.items()}
+
+
+def as_text(value: float | None, decimals: int = 1) -> str:
+    """Format a metric, or give a dash if it was not measured."""
+    return "–" if value is None else f"{value:.{decimals}f}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,6 +49,8 @@ class Metrics:
     by_size: APValues = field(default_factory=dict)
     frequencies: dict[str, str] = field(default_factory=dict)  # LVIS: "r", "c" or "f" by class
     shared_images: list[str] | None = None  # those that the model was trained on; None without a model
+    operating: OperatingPoints | None = None  # precision, recall and counts at the thresholds
+    uncapped: dict[str, APValues] = field(default_factory=dict)  # of the classes that the metric's limit lowers
     before: "Metrics | None" = None  # of the model that this one was compared with
 
     @property
@@ -58,13 +66,21 @@ class Metrics:
 
     def mean(self, classes: Iterable[str]) -> APValues:
         """Return AP, AP50 and AP75 over those of the classes that were measured."""
-        curves = [self.precision[name] for name in classes if name in self.precision]
-        return {key: mean_percent([curve[rows].mean() for curve in curves]) for key, rows in THRESHOLDS_OF.items()}
+        return ap_values([self.precision[name] for name in classes if name in self.precision])
+
+    def summary(self, classes: Sequence[str]) -> APValues:
+        """Return the classes' AP, and their precision, recall, F1 and count error at the thresholds."""
+        return self.mean(classes) | (self.operating.summary(classes) if self.operating else {})
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `eval --json` prints, with None for what was not measured."""
-        result: dict[str, Any] = {group: self.mean(classes) for group, classes in self.groups.items()}
-        result["classes"] = {name: self.mean([name]) for name in self.box_counts}
+        result: dict[str, Any] = {group: self.summary(classes) for group, classes in self.groups.items()}
+        result["classes"] = {name: self.summary([name]) for name in self.box_counts}
+        if self.operating:
+            curves = {group: self.operating.f1_by_score(classes) for group, classes in self.groups.items()}
+            result["f1_by_score"] = {"score": CURVE_SCORES.tolist(), **curves}
+        if self.uncapped:
+            result["uncapped"] = self.uncapped
         if self.by_size:
             result["sizes"] = self.by_size
         if self.frequencies:
@@ -105,7 +121,7 @@ def _as_coco(
     return COCO({"images": images, "categories": [{"id": 1, "frequency": "f"}], "annotations": annotations})
 
 
-def _coco_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
+def _coco_precision(boxes: EvalInputs) -> NDArray[np.float64]:
     """Return (T, R, 4) precision for all, small, medium and large objects, and -1 for a size that has none.
 
     One class at a time, since the evaluator makes a table of all images by all classes: gigabytes on LVIS.
@@ -116,20 +132,18 @@ def _coco_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
         {"id": image + 1, "neg_category_ids": [1], "not_exhaustive_category_ids": [1] if image in dt_ignore else []}
         for image in np.union1d(boxes.gt_images, boxes.dt_images).tolist()
     ]
-    gt = _as_coco(images, boxes.gt_images, boxes.gt, area=boxes.areas, iscrowd=boxes.gt_ignore.astype(int))
-    dt = _as_coco(images, boxes.dt_images, boxes.dt, area=box_areas(boxes.dt), score=boxes.scores)
+    gt = _as_coco(images, boxes.gt_images, boxes.gt, area=boxes.gt_areas, iscrowd=boxes.gt_ignore.astype(int))
+    dt = _as_coco(images, boxes.dt_images, boxes.dt, area=box_areas(boxes.dt), score=boxes.dt_scores)
     evaluation = COCOeval_faster(gt, dt, "bbox", lvis_style=True, print_function=lambda *_: None)
-    evaluation.params.maxDets = [LVIS_MAX_DETECTIONS]
+    evaluation.params.maxDets = [max(MAX_DETECTIONS.values())]
     evaluation.evaluate()
     evaluation.accumulate()
     return np.array(evaluation.eval["precision"][:, :, 0, :, 0])
 
 
-def _voc07_precision(boxes: ClassEvalInputs) -> NDArray[np.float64]:
+def _voc07_precision(boxes: EvalInputs) -> NDArray[np.float64]:
     """Return (T, R, 1) precision: the VOC metric knows no sizes."""
-    flags, _ = ranked_flags(boxes, IOU_THRESHOLDS, "voc07")
-    tp, fp = (flags == TP).cumsum(axis=1), (flags == FP).cumsum(axis=1)
-    return precision_at_recalls(tp, fp, boxes.count, recall_levels("voc07"))[..., None]
+    return precision_at_recalls(rank(boxes, "voc07", IOU_THRESHOLDS), "voc07")[..., None]
 
 
 def require_metric(dataset: Dataset, metric: Metric) -> None:
@@ -145,14 +159,25 @@ def evaluate(
 ) -> Metrics:
     """Score the detections, one for each sample and in the same order. Classes without a true box are not measured."""
     require_metric(dataset, metric)
-    by_class = pair_by_class(dataset, detections, metric)
+    return average_precision(dataset, pair(dataset, detections, metric), known_classes(detections), novel)
+
+
+def known_classes(detections: Iterable[Detections]) -> list[str]:
+    """Return the classes that the detections' source knows."""
+    return [name for classes in dict.fromkeys(one.classes for one in detections) for name in classes]
+
+
+def average_precision(
+    dataset: Dataset, paired: PairedDataset, known: Sequence[str], novel: Collection[str] | None
+) -> Metrics:
+    """Return the AP of each class. Those that are `known` and have no box are listed as not measured."""
+    metric, by_class = paired.metric, paired.by_class()
     measure = _voc07_precision if metric == "voc07" else _coco_precision
     precision = {name: measure(boxes) for name, boxes in by_class.items() if boxes.count}
     by_size = {
         size: mean_percent([p[..., column].mean() for p in precision.values() if p[0, 0, column] >= 0])
         for column, size in enumerate(() if metric == "voc07" else SIZES, 1)
     }
-    known = [name for classes in dict.fromkeys(dt.classes for dt in detections) for name in classes]
     return Metrics(
         metric=metric,
         box_counts={name: by_class[name].count if name in by_class else 0 for name in (*dataset.classes, *known)},

@@ -8,10 +8,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rarebox.data.dataset import Dataset
 from rarebox.errors import RareboxError
 from rarebox.evaluation.bootstrap import Intervals
-from rarebox.evaluation.error_analysis import best_f1_score, match_all, worst_false_positives, worst_misses
+from rarebox.evaluation.error_analysis import ErrorAnalysis
 from rarebox.evaluation.evaluator import EvalResult
 from rarebox.evaluation.metrics import as_text
-from rarebox.evaluation.per_class import pair_by_class
+from rarebox.evaluation.per_class import MAX_DETECTIONS
 from rarebox.files.atomic import atomic_file
 from rarebox.output.report import pictures, tables
 
@@ -33,14 +33,14 @@ def write_report(
 ) -> None:
     """Write the report of an evaluation, compared with `before` if that is given."""
     scores, metric, images = result.scores, result.scores.metric, len(dataset.samples)
-    by_class = pair_by_class(dataset, result.detections, metric)
-    min_score = result.card.thresholds if result.card else best_f1_score(by_class.values(), metric)
-    matches = match_all(dataset, result.detections, metric, min_score)
-    misses, false_positives = worst_misses(matches), worst_false_positives(matches)
+    assert scores.operating
+    min_score = scores.operating.summary(scores.precision)["best_threshold"] or 0.0  # for a file, which has none
+    errors = ErrorAnalysis(result.paired, scores.operating.thresholds or dict.fromkeys(result.paired.names, min_score))
+    (miss_count, misses), (fp_count, false_positives) = errors.worst_misses(), errors.worst_false_positives()
     folder = result.path if result.card and result.path and result.path.is_dir() else None
     estimates_before = None
     if before:
-        intervals = Intervals(pair_by_class(dataset, before.detections, metric), images, metric)
+        intervals = Intervals(before.paired.by_class(), images, metric)
         estimates_before = partial(tables.estimates, before.scores, intervals)
 
     templates = Environment(
@@ -58,14 +58,16 @@ def write_report(
         summary=scores.to_dict(),
         data_name=data_name,
         images=images,
-        estimates=partial(tables.estimates, scores, Intervals(by_class, images, metric)),
+        estimates=partial(tables.estimates, scores, Intervals(result.paired.by_class(), images, metric)),
         estimates_before=estimates_before,
         curve_points=tables.curve_points,
+        f1_points=tables.f1_points,
+        max_detections=MAX_DETECTIONS.get(metric),
         plotted=tables.plotted_classes(scores),
         min_score=min_score,
-        confusion=tables.confusion(matches, list(scores.precision)),
-        misses=(len(misses), pictures.gallery(misses)),
-        false_positives=(len(false_positives), pictures.gallery(false_positives)),
+        confusion=tables.confusion(errors.label_pairs(), list(scores.precision)),
+        misses=(miss_count, pictures.gallery(misses)),
+        false_positives=(fp_count, pictures.gallery(false_positives)),
         training=pictures.training_plots(folder) if folder else [],
         geometry=pictures.geometry_plots(folder) if folder else [],
     )

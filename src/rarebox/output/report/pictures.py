@@ -13,10 +13,11 @@ from PIL import Image
 
 from rarebox.data.images import open_image
 from rarebox.drawing import DrawnBox, draw_boxes
-from rarebox.evaluation.error_analysis import Match
+from rarebox.evaluation.error_analysis import Mistake
 from rarebox.output import figures
 
 GALLERY_SIZE = 12
+MAX_LOOKED_FOR = 2000  # image files, for a gallery
 CROP_SIDE = 360
 MIN_SOURCE_SIDE = 64
 GT_COLOUR, DT_COLOUR = (0, 200, 255), (255, 130, 0)
@@ -57,14 +58,14 @@ def geometry_plots(model: Path) -> list[Picture]:
     return [_plot(plot(geometry)) for plot in plots]
 
 
-def _close_up(match: Match) -> Image.Image:
+def _close_up(mistake: Mistake) -> Image.Image:
     """Return the mistake with some of its surroundings. Other true boxes are outlined, since they often explain it."""
-    sample = match.sample
+    sample = mistake.sample
     marks: list[DrawnBox] = [(box, "", GT_COLOUR) for box in sample.boxes.tolist()]
-    if match.detection is not None:
-        marks.insert(0, (match.detection.box, f"{match.detection.label}\t{match.detection.score:.2f}", DT_COLOUR))
-    elif match.gt_row is not None:
-        marks.insert(0, (marks[match.gt_row][0], sample.labels[match.gt_row], GT_COLOUR))
+    if mistake.detection is not None:
+        marks.insert(0, (mistake.detection.box, f"{mistake.detection.label}\t{mistake.detection.score:.2f}", DT_COLOUR))
+    elif mistake.gt_row is not None:
+        marks.insert(0, (marks[mistake.gt_row][0], sample.labels[mistake.gt_row], GT_COLOUR))
     image = open_image(sample.path)
     corners, size = np.reshape(marks[0][0], (2, 2)), np.array(image.size)
     sides = np.minimum(max(1.7 * np.ptp(corners, axis=0).max(), MIN_SOURCE_SIDE), size)
@@ -76,16 +77,19 @@ def _close_up(match: Match) -> Image.Image:
     return draw_boxes(crop, moved, text_size=18)
 
 
-def _tile(match: Match) -> Picture:
-    true, found = match.labels
+def _tile(mistake: Mistake) -> Picture:
+    true, found = mistake.labels
     if found is None:
         caption = f"{true}, not found"
     else:
         caption = f"{found}, with no true box to match" if true is None else f"{true}, taken for {found}"
-    close_up = _close_up(match)
-    return Picture(_data_url("jpeg", lambda file: close_up.save(file, "JPEG", quality=82)), caption, match.sample.name)
+    close_up = _close_up(mistake)
+    return Picture(
+        _data_url("jpeg", lambda file: close_up.save(file, "JPEG", quality=82)), caption, mistake.sample.name
+    )
 
 
-def gallery(ranked: Iterable[Match]) -> list[Picture]:
+def gallery(ranked: Iterable[Mistake]) -> list[Picture]:
     """Show the first mistakes whose images are at hand: a detections file can be scored without any."""
-    return [_tile(match) for match in islice((m for m in ranked if m.sample.path.is_file()), GALLERY_SIZE)]
+    at_hand = (mistake for mistake in islice(ranked, MAX_LOOKED_FOR) if mistake.sample.path.is_file())
+    return [_tile(mistake) for mistake in islice(at_hand, GALLERY_SIZE)]

@@ -1,16 +1,15 @@
 """The report's figures, arranged for its template."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rarebox.evaluation.bootstrap import Intervals
-from rarebox.evaluation.error_analysis import Match
 from rarebox.evaluation.matching import recall_levels
 from rarebox.evaluation.metrics import THRESHOLDS_OF, Metrics
+from rarebox.evaluation.operating_point import CURVE_SCORES
 
 MAX_CLASSES_PLOTTED = 40
 
@@ -43,6 +42,12 @@ def curve_points(scores: Metrics, classes: list[str], key: str) -> str:
     return " ".join(f"{x:.0f},{y:.1f}" for x, y in points)
 
 
+def f1_points(scores: Metrics, classes: list[str]) -> str:
+    """Return the classes' F1 against the threshold as SVG points in a square of 100."""
+    curve = (scores.operating and scores.operating.f1_by_score(classes)) or []
+    return " ".join(f"{100 * score:.0f},{100 - f1:.1f}" for score, f1 in zip(CURVE_SCORES, curve, strict=False))
+
+
 def plotted_classes(scores: Metrics) -> list[str]:
     """Return the measured classes, novel first. Where they are too many to plot, the weakest stay."""
     novel = scores.novel or frozenset()
@@ -60,9 +65,8 @@ class Confusion:
     counts: list[list[int]]  # the true class by row, the one found by column; the last of each is "none"
 
 
-def confusion(matches: Iterable[Match], classes: list[str]) -> Confusion:
-    """Count the matches. Where the classes are too many to show, those in most mistakes keep their names."""
-    pairs = Counter(match.labels for match in matches)
+def confusion(pairs: Counter[tuple[str | None, str | None]], classes: list[str]) -> Confusion:
+    """Arrange counts by true and detected class. Of too many classes, those in most mistakes keep their names."""
     mistakes: Counter[str | None] = Counter()
     for (true, found), count in pairs.items():
         mistakes.update({true: count, found: count} if true != found else {})
