@@ -4,6 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,15 +12,37 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from rarebox.data.class_names import resolve_names
 from rarebox.data.images import open_image
 from rarebox.drawing import class_colour, draw_boxes
 from rarebox.errors import RareboxError
+from rarebox.files.atomic import StrPath
+from rarebox.files.spreadsheet import write_csv
 
 if TYPE_CHECKING:
     import supervision
 
 ROWS_SHOWN = 10
 NOTEBOOK_SIDE = 960
+BOX_COLUMNS = ("file_name", "class", "score", "xmin", "ymin", "xmax", "ymax")
+
+MinScore = float | Mapping[str, float]  # one threshold for all classes, or thresholds by class name
+
+
+def _require_score(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise RareboxError(f"{what} is {value!r}, but must be a number between 0 and 1.")
+    return float(value)
+
+
+def thresholds_by_class(min_score: MinScore | None, classes: Collection[str]) -> dict[str, float]:
+    """Return the thresholds that `min_score` sets, by class. Refuse a bad number or an unknown class."""
+    if not isinstance(min_score, Mapping):
+        return {} if min_score is None else dict.fromkeys(classes, _require_score(min_score, "--min-score"))
+    spelled = resolve_names(list(map(str, min_score)), classes)
+    if unknown := [name for name in spelled.values() if name not in classes]:
+        raise RareboxError(f"--min-score: no class is named {unknown[0]!r}. The classes are: {', '.join(classes)}.")
+    return {spelled[str(name)]: _require_score(value, f"--min-score of {name}") for name, value in min_score.items()}
 
 
 class Detection(NamedTuple):
@@ -39,6 +62,7 @@ class Detections:
     labels: tuple[str, ...]  # (D,) class names
     classes: tuple[str, ...] = ()  # all that the model knows, and any other among the labels
     image: Path | str | Image.Image | None = None
+    is_capped: bool = False  # whether the model's limit of boxes was reached, so that some may be missing
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "boxes", np.asarray(self.boxes, dtype=np.float64).reshape(-1, 4))
@@ -46,7 +70,7 @@ class Detections:
         object.__setattr__(self, "labels", tuple(self.labels))
         object.__setattr__(self, "classes", (*self.classes, *sorted(set(self.labels).difference(self.classes))))
         if not len(self.boxes) == len(self.scores) == len(self.labels):
-            raise ValueError(f"{len(self.boxes)} boxes, {len(self.scores)} scores and {len(self.labels)} labels")
+            raise RareboxError(f"{len(self.boxes)} boxes, {len(self.scores)} scores and {len(self.labels)} labels")
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -60,13 +84,16 @@ class Detections:
         labels = tuple(self.labels[row] for row in kept.tolist())
         return replace(self, boxes=self.boxes[kept], scores=self.scores[kept], labels=labels)
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of boxes of each class, zeros included."""
+        return dict.fromkeys(self.classes, 0) | Counter(self.labels)
+
     def best(self, count: int | None = None) -> "Detections":
         """Return the `count` highest-scoring detections, or all of them, best first."""
         return self[np.argsort(-self.scores, kind="stable")[:count]]
 
-    def filter(
-        self, classes: str | Collection[str] | None = None, min_score: float | Mapping[str, float] | None = None
-    ) -> "Detections":
+    def filter(self, classes: str | Collection[str] | None = None, min_score: MinScore | None = None) -> "Detections":
         """Keep the named classes, and the scores from `min_score`: one threshold, or thresholds for some classes."""
         kept = np.ones(len(self), dtype=bool)
         if classes is not None:
@@ -77,7 +104,7 @@ class Detections:
         if isinstance(min_score, Mapping):
             kept &= self.scores >= [min_score.get(label, -np.inf) for label in self.labels]
         elif min_score is not None:
-            kept &= self.scores >= min_score
+            kept &= self.scores >= _require_score(min_score, "min_score")
         return self[kept]
 
     def draw(self, image: Path | str | Image.Image | None = None) -> Image.Image:
@@ -88,6 +115,15 @@ class Detections:
         colours = {label: class_colour(self.classes.index(label)) for label in set(self.labels)}
         boxes = [(box, f"{label}\t{score:.2f}", colours[label]) for box, score, label in self.best()]
         return draw_boxes(source if isinstance(source, Image.Image) else open_image(Path(source)), boxes)
+
+    def csv_rows(self, file_name: str) -> Iterator[list[object]]:
+        """Yield each box as the cells of `BOX_COLUMNS`."""
+        for box, score, label in self:
+            yield [file_name, label, round(score, 6), *(round(value, 2) for value in box)]
+
+    def to_csv(self, path: StrPath) -> None:
+        """Write the boxes as `predict --format csv` does."""
+        write_csv(path, BOX_COLUMNS, self.csv_rows(Path(self.image).name if isinstance(self.image, str | Path) else ""))
 
     def to_supervision(self) -> "supervision.Detections":
         """Return a `supervision.Detections`, whose class ids are positions in `classes`."""

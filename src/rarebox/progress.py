@@ -14,6 +14,10 @@ log.addHandler(logging.NullHandler())
 watcher: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("watcher", default=None)
 
 
+class DetectionLimitWarning(UserWarning):
+    """An image has filled all the network's slots for boxes, so some of its objects may not be reported."""
+
+
 def track(items: Iterable[T], title: str, total: int, done: int = 0) -> Iterator[T]:
     """Yield the items, and tell the watcher of each one finished. `done` counts those finished earlier."""
     tell = watcher.get() or (lambda *_: None)

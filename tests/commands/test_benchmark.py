@@ -119,6 +119,7 @@ def test_it_continues_where_it_stopped_and_marks_what_is_published(voc_root, tmp
     assert "method split shots seeds nAP50 bAP50 AP50 published nAP50" in lines
     assert "digeo 1 1 2 50.0 ± 70.7 100.0 ± 0.0 75.0 ± 35.4 37.9" in lines
     assert "tfa 1 1 not run – – – 39.8" in lines
+    assert "tfa: one run, on the shots of seed 0" in lines and any("defrcn: the mean over ten" in one for one in lines)
 
 
 def test_out_is_refused_if_it_holds_anything_else(voc_root, tmp_path, trained):
@@ -228,3 +229,26 @@ def test_real_voc_xml_is_shifted_to_count_from_zero(real_data, tmp_path):
     assert sample.boxes[0].tolist() == [103, 77, 375, 183]
     shots = plan.tasks[0].sources["split2-2shot-seed0.json"]()
     assert Counter(label for sample in shots for label in sample.labels) == dict.fromkeys(voc.NOVEL[2], 2)
+
+
+def test_the_config_file_counts_as_it_does_in_train(voc_root, tmp_path, trained):
+    put(tmp_path / "mine.toml", 'preset = "paper"\neffort = 0.5\nmethod = "joint"\nseed = 1\nimage_size = 64')
+    command = ["benchmark", "voc", str(voc_root), "--shots", "1", "--config", str(tmp_path / "mine.toml")]
+    run([*command, "--out", str(tmp_path / "a")])
+    run([*command, "--out", str(tmp_path / "b"), "--effort", "2", "--preset", "fast", "--method", "prior"])
+    asked = [[call[key] for key in ("preset", "effort", "method", "seed", "image_size")] for call in trained]
+    assert asked == [["paper", 0.5, "joint", 1, 64], ["fast", 2, "prior", 1, 64]]
+    assert trained[0]["config"]["steps"] == 20_000 and trained[1]["config"] == {}
+
+
+def test_overwrite_replaces_a_benchmark_only_when_all_the_new_runs_are_done(voc_root, tmp_path, trained, monkeypatch):
+    rarebox.benchmark("voc", voc_root, out=(out := tmp_path / "out"), shots=[1, 2])
+    put(out / "data" / "notes.json", "mine")
+    options = {"out": out, "shots": 1, "seeds": [0, 1], "effort": 2, "overwrite": True}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("rarebox.commands.benchmark.log.info", lambda text: 1 / (not text.startswith("Run 2")))
+        rarebox.benchmark("voc", voc_root, **options)
+    assert sorted(path.parent.name[:12] for path in out.glob("runs/*/scores.json")) == ["split1-1shot", "split1-2shot"]
+    rarebox.benchmark("voc", voc_root, **options)
+    assert [call["effort"] for call in trained] == [1, 1, 2, 2] and (out / "data" / "notes.json").exists()
+    assert [path.parent.name[:12] for path in out.glob("runs/*/scores.json")] == ["split1-1shot"] * 2

@@ -161,3 +161,15 @@ def test_a_missing_extra_is_one_line(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(RareboxError, match=r"a\.mp4: a video needs the package av: pip install 'rarebox\[video\]'$"):
         rarebox.predict(marker_model(), tmp_path / "a.mp4", out=tmp_path / "out")
+
+
+def test_frames_have_rows_in_the_tables_and_a_finished_video_is_not_searched_again(tmp_path):
+    film(tmp_path / "in" / "v.mp4", moving(2))
+    rarebox.predict(marker_model(), tmp_path / "in", out=tmp_path / "out", format="csv")
+    saved(tmp_path / "in" / "a.png")
+    model, second_call = counting_model((200, 100), 1)
+    result = rarebox.predict(model, tmp_path / "in", out=tmp_path / "out", format="csv")
+    rows = (tmp_path / "out" / "counts.csv").read_text("utf-8-sig").splitlines()
+    assert rows == ["file_name,frame,time,red,blue", "a.png,,,1,0", "v.mp4,0,0.0,1,0", "v.mp4,1,0.04,1,0"]
+    assert result.counts["v.mp4", 1] == {"red": 1, "blue": 0} and not second_call
+    assert len((tmp_path / "out" / "detections.csv").read_text().splitlines()) == 4

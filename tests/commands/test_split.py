@@ -21,7 +21,7 @@ def files(folder):
 @pytest.mark.parametrize("seed", range(3))
 def test_task_has_exactly_k_shots_and_shares_no_test_image(data, tmp_path, seed):
     task = rarebox.split(data, novel=["owl", "hen"], shots=3, out=tmp_path / "task", seed=seed)
-    assert sorted(files(tmp_path / "task")) == ["base.json", f"shots-3-seed{seed}.json", "test.json"]
+    assert sorted(files(tmp_path / "task")) == [".rarebox", "base.json", f"shots-3-seed{seed}.json", "test.json"]
     whole = {f"../data/{name}": objects for name, objects in read(data).items()}
     base, shots, test = read(task.base), read(task.shots), read(task.test)
     assert load_dataset(task.shots).box_counts() == {"hen": 3, "Owl": 3}
@@ -63,8 +63,17 @@ def test_impossible_task_leaves_nothing(data, tmp_path, novel, shots, message):
 
 def test_folder_that_holds_anything_else_is_refused(data, tmp_path):
     rarebox.split(data, novel=["hen"], shots=1, out=tmp_path / "task")
-    for out, message in ((tmp_path / "task", "another task"), (data.parent, "already holds")):
+    for out, message in ((tmp_path / "task", "differs in novel"), (data.parent, "already holds")):
         before = files(out)
         with pytest.raises(rarebox.RareboxError, match=message):
             rarebox.split(data, novel=["cat"], shots=2, out=out)
         assert files(out) == before
+
+
+def test_overwrite_replaces_the_task_with_all_its_shot_files_and_nothing_else(data, tmp_path):
+    for seed in range(2):
+        rarebox.split(data, novel=["hen"], shots=1, seed=seed, out=tmp_path / "task")
+    (tmp_path / "task" / "shots-mine.json").write_text("{}")
+    assert run("split", data, "--novel", "cat", "--shots", 2, "--out", tmp_path / "task", "--overwrite") == 0
+    rarebox.split(data, novel=["cat"], shots=2, out=tmp_path / "fresh")
+    assert files(tmp_path / "task") == files(tmp_path / "fresh") | {"shots-mine.json": b"{}"}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import rarebox
-from rarebox.cli.options import Flag, Several
+from rarebox.cli.options import Flag, Overwrite, Several
 from rarebox.cli.terminal import print_out, show_table
 
 if TYPE_CHECKING:
@@ -84,6 +84,7 @@ def split(
     seed: int = 0,
     images: Path | None = None,
     test_share: float | None = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Make a few-shot task (base, shots and test files) from fully labelled data.
 
@@ -99,6 +100,8 @@ def split(
     from rarebox.commands.split import TEST_SHARE
 
     share = TEST_SHARE if test_share is None else test_share
-    task = rarebox.split(data, novel=novel, shots=shots, out=out, seed=seed, images=images, test_share=share)
+    task = rarebox.split(
+        data, novel=novel, shots=shots, out=out, seed=seed, images=images, test_share=share, overwrite=overwrite
+    )
     for path in (task.base, task.shots, task.test):
         print_out(str(path))

@@ -3,12 +3,12 @@
 import json as json_format
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 import rarebox
-from rarebox.cli.options import Flag, Several
+from rarebox.cli.options import Flag, Overwrite, Several
 from rarebox.cli.terminal import print_out, show_table
 from rarebox.config.choices import Benchmark, LvisVersion, Metric
 from rarebox.config.presets import PresetName
@@ -16,6 +16,35 @@ from rarebox.config.presets import PresetName
 if TYPE_CHECKING:
     from rarebox.evaluation.metrics import Metrics
     from rarebox.evaluation.protocols.table import ResultRow
+
+
+def _show_operating_points(scores: "Metrics", summary: dict[str, Any]) -> None:
+    from rarebox.evaluation.metrics import as_text
+
+    if scores.operating is None:
+        return
+    decimals = {
+        "threshold": 2,
+        "precision": 1,
+        "recall": 1,
+        "F1": 1,
+        "count_error": 2,
+        "best_threshold": 2,
+        "best_F1": 1,
+    }
+    groups = [group for group in ("base", "novel", "all") if summary["f1_by_score"][group]]
+
+    def row(name: str, values: dict[str, float | None]) -> list[str]:
+        return [name, *(as_text(values[key], places) for key, places in decimals.items())]
+
+    print_out("")
+    print_out("At the model's thresholds:" if scores.operating.thresholds else "With every box of the file:")
+    by_class = [row(name, summary["classes"][name]) for name in scores.precision]
+    header = ["class", *(key.replace("_", " ") for key in decimals)]
+    show_table(header, [*by_class, [], *(row(group, summary[group]) for group in groups)])
+    print_out("")
+    tenths = {key: values[1::2] for key, values in summary["f1_by_score"].items() if values}
+    show_table(["F1 at", *map(str, tenths["score"])], [[group, *map(as_text, tenths[group])] for group in groups])
 
 
 def show_scores(scores: "Metrics") -> None:
@@ -38,6 +67,10 @@ def show_scores(scores: "Metrics") -> None:
     for section, title in (("sizes", "By object size"), ("frequencies", "By class frequency")):
         if section in summary:
             print_out(f"{title}: " + ", ".join(f"{key} {as_text(value)}" for key, value in summary[section].items()))
+    if scores.uncapped:
+        lowered = ", ".join(f"{name} {as_text(values['AP50'])}" for name, values in scores.uncapped.items())
+        print_out(f"The metric's limit of detections in an image lowers AP. AP50 without it: {lowered}")
+    _show_operating_points(scores, summary)
     if len(scores.precision) < len(scores.box_counts):
         print_out(f"{as_text(None)} means not measured: the data has no such box, and the means leave it out.")
     if scores.novel is None:
@@ -101,6 +134,8 @@ def _show_rows(rows: list["ResultRow"]) -> None:
     print_out("± is the standard deviation over seeds.")
     if published:
         print_out("Published figures were measured by others, with their own detectors, and not with this package.")
+        for method, protocol in {row.method: row.published_protocol for row in rows if row.published}.items():
+            print_out(f"  {method}: {protocol}")
 
 
 def benchmark(
@@ -111,14 +146,15 @@ def benchmark(
     out: Path,
     split: Annotated[tuple[int, ...], Several, Parameter(show_default=False)] = (),
     shots: Annotated[tuple[int, ...], Several, Parameter(show_default=False)] = (),
-    seeds: Annotated[tuple[int, ...], Several] = (0,),
-    method: Annotated[tuple[str, ...], Several] = ("digeo",),
-    preset: PresetName = "fast",
+    seeds: Annotated[tuple[int, ...] | None, Several] = None,
+    method: Annotated[tuple[str, ...] | None, Several] = None,
+    preset: PresetName | None = None,
     backbone: str | None = None,
     image_size: int | None = None,
-    effort: float = 1.0,
+    effort: float | None = None,
     config: Path | None = None,
     lvis_version: LvisVersion | None = None,
+    overwrite: Overwrite = False,
     json: Flag = False,
 ) -> None:
     """Train and score on a standard few-shot benchmark.
@@ -129,13 +165,13 @@ def benchmark(
         out: The folder for the runs. The same command again continues where it stopped.
         split: VOC's splits of the classes. By default, the first.
         shots: Boxes for each novel class. By default, every count of the protocol.
-        seeds: Each picks the standard shot files of that number, and seeds training.
-        method: The methods to compare.
-        preset: The detector. With paper, the protocol's published schedule applies.
+        seeds: Each picks the standard shot files of that number, and seeds training. By default, 0.
+        method: The methods to compare. By default, digeo.
+        preset: The detector. By default, fast. With paper, the protocol's published schedule applies.
         backbone: A timm model in place of the preset's.
         image_size: The long side of the images, in pixels.
-        effort: Multiplies the length of every training stage.
-        config: A TOML file of settings, which win over the published ones.
+        effort: Multiplies the length of every training stage. By default, 1.
+        config: A TOML file of settings, which win over the published ones. An option here wins over the file.
         lvis_version: By default, the newest that is there.
         json: Print the table as JSON.
     """
@@ -153,6 +189,7 @@ def benchmark(
         effort=effort,
         config=config,
         lvis_version=lvis_version,
+        overwrite=overwrite,
     )
     if json:
         print(json_format.dumps(list(map(asdict, rows)), indent=1))

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
-from rarebox.progress import log, watcher
+from rarebox.progress import DetectionLimitWarning, log, watcher
 
 SECONDS_BETWEEN_LINES = 15
 
@@ -108,7 +109,8 @@ def reporting() -> Iterator[None]:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore", category=DetectionLimitWarning):  # it is logged too
+            yield
     finally:
         bars.close()
         log.removeHandler(handler)

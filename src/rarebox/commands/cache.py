@@ -1,10 +1,10 @@
 """`rarebox cache`."""
 
-from rarebox.files.cache_dir import CacheUsage, trim, usage
+from rarebox.files.cache_dir import CacheUsage, clear_cache, usage
 
 
 def cache(*, clear: bool = False) -> CacheUsage:
-    """Return where the feature cache is and how full, after emptying it if `clear` is set."""
+    """Return where the cache of features and unpacked images is and how full. `clear` empties it first."""
     if clear:
-        trim(0)
+        clear_cache()
     return usage()

@@ -8,7 +8,7 @@ from rarebox.data.loading.load import discover_all, read_dataset, read_held_out
 from rarebox.data.loading.problems import rare_losses
 from rarebox.data.statistics import Summary, shared_images, summarise_classes
 from rarebox.errors import RareboxError
-from rarebox.files.atomic import StrPath, atomic_file, require_unused
+from rarebox.files.atomic import StrPath, atomic_file, remove_drafts, require_unused, require_writable
 from rarebox.output.contact_sheet import MAX_CELLS, Cell, contact_sheet
 from rarebox.progress import log
 
@@ -28,6 +28,8 @@ def check(
         if Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg") or not open_images:
             raise RareboxError(f"{sheet}: a contact sheet is a .png or .jpg file, and needs the images to be opened.")
         require_unused(Path(sheet))
+        require_writable(Path(sheet))
+        remove_drafts(Path(sheet))
     sources = discover_all(*data)
     dataset = read_dataset(sources, images=images, purpose="train", open_images=open_images)
     held_out = read_held_out(sources, images=images, open_images=open_images, known_classes=dataset.classes)

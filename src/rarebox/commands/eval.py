@@ -15,8 +15,9 @@ from rarebox.data.loading.problems import log_problems
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import RESULTS_FILE, read_results
 from rarebox.evaluation.evaluator import EvalResult, Predictor, detect_all, evaluate_model
-from rarebox.evaluation.metrics import Metrics, require_metric
-from rarebox.files.atomic import StrPath
+from rarebox.evaluation.metrics import Metrics, as_text, require_metric
+from rarebox.evaluation.per_class import MAX_DETECTIONS
+from rarebox.files.atomic import StrPath, remove_drafts, require_writable
 from rarebox.progress import log
 
 
@@ -78,6 +79,8 @@ def eval(
         from rarebox.output.report import page  # only here, for the time that matplotlib takes to load
 
         page.require_replaceable(Path(report))
+        require_writable(Path(report))
+        remove_drafts(Path(report))
     subject = _Subject.open(model_or_detections)
     earlier = None if compare is None else _Subject.open(compare)
     dataset = load_dataset(
@@ -103,6 +106,13 @@ def eval(
                 f"{len(shared)} of the {len(dataset.samples)} images, such as {shared[0]}, "
                 f"were in {whose} training data, so its scores flatter it."
             )
+    if uncapped := result.scores.uncapped:
+        name = next(iter(uncapped))
+        capped, whole = (as_text(values["AP50"]) for values in (result.scores.mean([name]), uncapped[name]))
+        log.warning(
+            f"The {metric.upper()} metric scores only {MAX_DETECTIONS[metric]} detections in an image, which lowers "
+            f"the AP of {', '.join(uncapped)}. With every detection, the AP50 of {name} is {whole}, not {capped}."
+        )
     if report is not None:
         page.write_report(Path(report), dataset, existing_path(data).name, result, before)
         log.info(f"The report is {report}")

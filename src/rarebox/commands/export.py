@@ -7,7 +7,7 @@ from rarebox.config.model_card import read_card
 from rarebox.config.out_dir import holds_run
 from rarebox.errors import RareboxError
 from rarebox.extras import require_extra
-from rarebox.files.atomic import StrPath, atomic_file
+from rarebox.files.atomic import StrPath, atomic_file, remove_drafts, require_writable
 from rarebox.progress import log
 
 
@@ -18,7 +18,7 @@ def _exported_model(file: Path) -> dict[str, str] | None:
         return None
 
 
-def export(model: StrPath, *, out: StrPath) -> Path:
+def export(model: StrPath, *, out: StrPath, overwrite: bool = False) -> Path:
     """Write a model folder as one ONNX file, which takes any RGB image and gives the boxes on it. Return its path.
 
     The file appears only once it has found the same boxes as the model on a wide, a tall and a blank image.
@@ -28,9 +28,11 @@ def export(model: StrPath, *, out: StrPath) -> Path:
     if file.suffix.lower() != ONNX_SUFFIX or file.is_dir():
         raise RareboxError(f"--out {file}: must be a file, and the name must end in {ONNX_SUFFIX}.")
     require_extra("onnx", "Exporting", "onnx", "onnxscript", "onnxruntime")
-    if holds_run(file, _exported_model(file), {"model": card.digest}, "an export"):
+    remove_drafts(file)
+    if holds_run(file, _exported_model(file), {"model": card.digest}, "an export", overwrite=overwrite):
         log.info(f"{file}: this export is finished already.")
         return file
+    require_writable(file)
 
     from rarebox.model.serialization import load_detector
     from rarebox.output.onnx.prepost import wrap
@@ -39,7 +41,6 @@ def export(model: StrPath, *, out: StrPath) -> Path:
 
     card, detector = load_detector(folder)
     with atomic_file(file) as draft:
-        draft.touch()  # a place that cannot be written is refused before the time is spent
         log.info("Converting the model, which takes a minute or so.")
         graph = trace(detector, card.working_size)
         wrap(graph, card)

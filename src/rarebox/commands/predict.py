@@ -1,97 +1,159 @@
 """`rarebox predict`."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+import hashlib
+import json
+import shutil
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from itertools import starmap
 from pathlib import Path
-
-import numpy as np
+from typing import get_args
 
 from rarebox.commands.load import as_loaded
-from rarebox.config.out_dir import earlier_result, fingerprint_files, write_manifest
+from rarebox.config.choices import OutputFormat
+from rarebox.config.out_dir import MANIFEST_FILE, OutDir, file_stamp, refusal
 from rarebox.data.class_names import resolve_names
-from rarebox.data.dataset import Sample
-from rarebox.data.formats.raw import Format
-from rarebox.data.formats.write import write_labels
 from rarebox.data.loading.media_list import ImageList, ListedImage, list_all
-from rarebox.detections import Detections
+from rarebox.detections import MinScore
 from rarebox.errors import RareboxError
-from rarebox.evaluation.coco_results import RESULTS_FILE, complete_ids, write_results
+from rarebox.evaluation.coco_results import RESULTS_FILE, complete_ids
 from rarebox.extras import require_extra
-from rarebox.files.atomic import StrPath, atomic_folder, flattened
-from rarebox.inference.predictor import Model, require_options
-from rarebox.output.prediction_writer import PredictionWriter, PredictSummary
+from rarebox.files.atomic import StrPath, atomic_file, flattened
+from rarebox.files.staging import discard_staging, files_under
+from rarebox.inference.predictor import Model
+from rarebox.output.journal import JOURNAL_FILE, Journal, open_journal
+from rarebox.output.prediction_files import Predictions, PredictSummary
+from rarebox.output.prediction_writer import DRAWN_FOLDER, Input, PredictionWriter
 from rarebox.progress import log
 
-DRAWN_FOLDER = "drawn"
 
-
-def _as_sample(entry: ListedImage, found: Detections, size_wh: tuple[int, int]) -> Sample:
-    plain, labelled = np.zeros(len(found), dtype=bool), frozenset(found.classes)
-    return Sample(entry.path, entry.name, size_wh, found.boxes, found.labels, plain, plain, labelled, entry.id)
-
-
-def _listed(sources: Sequence[StrPath], images: StrPath | None, format: Format | None) -> ImageList:
+def _listed(sources: Sequence[StrPath], images: StrPath | None, format: OutputFormat | None) -> ImageList:
+    if format not in (None, *get_args(OutputFormat)):
+        raise RareboxError(f"--format is {format!r}, but must be one of {', '.join(get_args(OutputFormat))}.")
     listed = list_all(sources, images=images, videos=True)
     if listed.videos:
         require_extra("video", f"{listed.videos[0].path}: a video", "av")
-        if format and not listed.entries:
-            raise RareboxError(f"--format labels images, and {listed.videos[0].path} is a video. Leave --format out.")
-        if format:
+        if format not in (None, "csv") and not listed.entries:
+            raise RareboxError(f"--format labels images, and {listed.videos[0].path} is a video. Use csv, or none.")
+        if format not in (None, "csv"):
             log.warning(f"--format labels only the images. The boxes of videos are in {RESULTS_FILE}.")
     return listed
 
 
-def _with_model_classes(listed: ImageList, classes: list[str]) -> ImageList:
+def _category_ids(listed: ImageList, classes: list[str]) -> dict[str, int | str]:
     """Give each class an id, which is the source's own even where that spells the name in another way."""
     own = {spelled: listed.category_ids[name] for name, spelled in resolve_names(listed.category_ids, classes).items()}
-    return replace(listed, category_ids=complete_ids(own, classes))
+    return complete_ids(own, classes)
 
 
-def _describe_inputs(sources: Sequence[StrPath], listed: ImageList, out: Path) -> str:
-    """An `out` inside a source folder holds copies of the images by the second run, and those do not count."""
-    files = [*filter(Path.is_file, map(Path, sources)), *(entry.path for entry in (*listed.entries, *listed.videos))]
-    return fingerprint_files(file for file in files if not file.is_relative_to(out))
+def _inputs(entries: Iterable[ListedImage], output: OutDir) -> list[Input]:
+    """Stamp the files, less the copies that an --out inside a source folder holds by the second run."""
+    folder = output.folder.resolve()
+    own = {str(folder / name) for name in output.files}
+    return [one for entry in entries if (one := Input(entry, *file_stamp(entry.path))).key not in own]
+
+
+def _start_over_if_inputs_are_gone(output: OutDir, inputs: Collection[Input], overwrite: bool) -> None:
+    """A run may grow. Dropping the results of files that it no longer has takes --overwrite."""
+    if output.is_same_run and (output.folder / JOURNAL_FILE).is_file():
+        with open_journal(output.folder, (), read_only=True) as journal:
+            gone = sorted(journal.records.keys() - {one.key for one in inputs})
+        if gone and not overwrite:
+            raise refusal(output.folder, f"results for files that are not in the sources, such as {gone[0]}")
+        output.is_same_run = not gone
+
+
+def _forget_outdated(journal: Journal, inputs: Collection[Input], drawn: Sequence[Path]) -> None:
+    """Leave in the journal the inputs that have not changed and whose copy is in one of the `drawn` folders, if any."""
+    stamps = {one.key: one.stamp for one in inputs}
+    for key, record in list(journal.records.items()):
+        is_drawn = not drawn or any((folder / record.copy_name).is_file() for folder in drawn)
+        if stamps.get(key) != record.stamp or not is_drawn:
+            journal.forget(key)
 
 
 def predict(
     model: StrPath | Model,
     *sources: StrPath | Sequence[StrPath],
     out: StrPath,
-    min_score: float | None = None,
+    min_score: MinScore | None = None,
     draw: bool = True,
-    format: Format | None = None,
+    format: OutputFormat | None = None,
     tile: int | None = None,
     images: StrPath | None = None,
+    overwrite: bool = False,
 ) -> PredictSummary:
-    """Detect in images, videos, folders and any DATA, and write `detections.json` and drawn copies into `out`.
+    """Detect in images, videos, folders and any DATA. Write `detections.json`, `counts.csv` and drawn copies to `out`.
 
-    Boxes under the model's own thresholds are left out, unless `min_score` replaces those. With `format`, labels and
-    copies of the images are written too. A file that cannot be read is listed in the result, and the rest go on.
+    Boxes under the model's own thresholds are left out, unless `min_score` replaces those. `format` also writes the
+    boxes as a table, or as labels with copies of the images. A file that cannot be read is listed in the result, and
+    the rest go on. The same call again does only the files that are new, changed or were not reached.
     """
-    require_options(min_score, tile)
-    paths = flattened(sources)
-    listed, loaded = _listed(paths, images, format), as_loaded(model)
-    listed = _with_model_classes(listed, loaded.classes)
-    options = {"model": loaded.card.digest, "min_score": min_score, "draw": draw, "format": format, "tile": tile}
-    run = options | {"images": _describe_inputs(paths, listed, Path(out).resolve())}
-    if (earlier := earlier_result(Path(out), run)) is not None:
-        log.info(f"{out}: this run is finished already.")
-        return PredictSummary(**earlier)
-    with atomic_folder(Path(out)) as folder, write_results(folder / RESULTS_FILE) as results:
-        stream = partial(loaded.stream_with_errors, min_score=min_score, tile=tile)
-        writer = PredictionWriter(stream, listed, results, folder / DRAWN_FOLDER if draw else None)
-        samples = starmap(_as_sample, writer.images())
-        if format:
-            write_labels(samples, loaded.classes, format, folder, category_ids=listed.category_ids)
-        else:
-            for _ in samples:
-                pass
-        for video in listed.videos:
-            writer.video(video)
-        summary = writer.summary
+    listed, loaded = _listed(flattened(sources), images, format), as_loaded(model)
+    (thresholds, _), classes = loaded.resolve_options(min_score, tile), loaded.classes
+    run = {
+        "model": loaded.card.digest,
+        "min_score": thresholds,
+        "draw": draw,
+        "format": format,
+        "tile": tile and int(tile),
+    }
+    output, category_ids = OutDir(Path(out), "predict", run, overwrite=overwrite), _category_ids(listed, classes)
+    stills, videos = _inputs(listed.entries, output), _inputs(listed.videos, output)
+    if not (inputs := [*stills, *videos]):
+        raise RareboxError(f"{out}: the sources are the files that an earlier run wrote here. Choose another --out.")
+    _start_over_if_inputs_are_gone(output, inputs, overwrite)
+    described = [category_ids, *((one.entry.name, one.entry.id, one.key, one.stamp) for one in inputs)]
+    digest = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+    if output.result.get("inputs") == digest and output.is_finished():
+        with open_journal(output.folder, classes, read_only=True) as journal:
+            return _warned(Predictions(journal, stills, videos, classes).summary({}))
+
+    if output.is_same_run:  # drawn copies, and labels that the user may have corrected
+        output.keep = {name for name in output.files if "/" in name}
+    with output.staging(resumable=True) as draft:
+        for name in files_under(draft):
+            if not name.startswith((JOURNAL_FILE, f"{DRAWN_FOLDER}/")) and name != MANIFEST_FILE:
+                (draft / name).unlink()  # half written by a run that was killed
+        if output.is_same_run and (output.folder / JOURNAL_FILE).is_file() and not (draft / JOURNAL_FILE).exists():
+            with atomic_file(draft / JOURNAL_FILE) as copy:
+                shutil.copyfile(output.folder / JOURNAL_FILE, copy)
+        with open_journal(draft, classes) as journal:
+            copy_names = {key: record.copy_name for key, record in journal.records.items()}
+            homes = [draft, output.folder] if output.is_same_run else [draft]
+            _forget_outdated(journal, inputs, [home / DRAWN_FOLDER for home in homes if draw])
+            if journal.records:
+                log.info(f"{len(journal.records):,} of the {len(inputs):,} files are done already.")
+            stream = partial(loaded.stream_with_errors, min_score=thresholds, tile=tile)
+            writer = PredictionWriter(stream, journal, draft, copy_names, draw=draw)
+            writer.images(_missing(stills, journal))
+            for video in _missing(videos, journal):
+                writer.video(*video)
+            predictions = Predictions(journal, stills, videos, classes)
+            summary = predictions.summary(writer.failures)
+            if summary.images or summary.frames:
+                predictions.write(draft, category_ids, format)
         if not summary.images and not summary.frames:
+            discard_staging(output.folder)
             raise RareboxError(f"Nothing could be read. {summary.failures[0]}")
-        write_manifest(folder, run, asdict(summary))
+        _drop_stray_copies(output, draft, {record.copy_name for record in journal.records.values()})
+        output.result = {} if summary.failures else {"inputs": digest}  # files that failed are tried again
+    return _warned(summary)
+
+
+def _missing(inputs: Iterable[Input], journal: Journal) -> list[Input]:
+    """Return the inputs that the journal lacks. A file that is listed twice is searched once."""
+    return list({one.key: one for one in inputs if one.key not in journal.records}.values())
+
+
+def _drop_stray_copies(output: OutDir, draft: Path, copy_names: Collection[str]) -> None:
+    """Leave out of the output the copies and labels of files that are no longer in the journal."""
+    for path in (draft / DRAWN_FOLDER).glob("*"):
+        if path.name not in copy_names:
+            path.unlink()
+    output.keep &= {*files_under(draft), *(f"{DRAWN_FOLDER}/{name}" for name in copy_names)}
+
+
+def _warned(summary: PredictSummary) -> PredictSummary:
+    if capped := summary.capped:
+        log.warning(f"Counts may be too low in {len(capped):,} files at the limit of boxes, such as {capped[0]}.")
     return summary

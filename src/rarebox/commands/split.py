@@ -1,21 +1,20 @@
 """`rarebox split`: a few-shot task from fully labelled data."""
 
+import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from rarebox.config.out_dir import holds_run
+from rarebox.config.out_dir import OutDir, fingerprint_run, read_manifest
 from rarebox.data.class_names import resolve_names
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.few_shot import base_samples, hold_out, identity, shot_samples
 from rarebox.data.formats import coco
-from rarebox.data.images import file_digest
 from rarebox.data.loading.load import discover_all, read_dataset, read_held_out
 from rarebox.data.loading.problems import log_problems, raise_if_fatal
 from rarebox.errors import RareboxError
-from rarebox.files.atomic import StrPath, atomic_file, atomic_folder, require_unused
+from rarebox.files.atomic import StrPath, require_writable
 from rarebox.progress import log
 
 TEST_SHARE = 0.25
@@ -39,6 +38,7 @@ def split(
     seed: int = 0,
     images: StrPath | None = None,
     test_share: float = TEST_SHARE,
+    overwrite: bool = False,
 ) -> SplitFiles:
     """Write base.json, shots-K-seedS.json and test.json, whose image paths are relative to `out`.
 
@@ -49,9 +49,8 @@ def split(
         raise RareboxError("--shots must be 1 or more, and --test-share must be between 0 and 1.")
     folder = Path(out)
     task = SplitFiles(folder / "base.json", folder / f"shots-{shots}-seed{seed}.json", folder / "test.json")
-    is_resumed = task.base.is_file() and task.test.is_file()
-    if not is_resumed:
-        require_unused(folder)
+    if read_manifest(folder, "split") is None:
+        require_writable(folder)
     dataset, training, test = _divide(data, images, test_share)
     names = _spelled([novel] if isinstance(novel, str) else novel, dataset.classes)
     in_test = {label for sample in test for label in sample.labels}
@@ -63,11 +62,17 @@ def split(
         task.shots.name: (shot_samples(training, names, shots, seed), [name for name in ids if name in names]),
         task.test.name: (test, list(ids)),
     }
-    with TemporaryDirectory() if is_resumed else atomic_folder(folder) as draft:
-        for name, (samples, classes) in files.items():
-            _write(Path(draft, name), samples, {name: ids[name] for name in classes}, folder.resolve())
-        if is_resumed:
-            _add_shots(Path(draft), task)
+    home = folder.resolve()
+    paths = repr([_relative(sample.path, home) for sample in (*training, *test)])
+    settings = {"novel": names, "paths": hashlib.sha256(paths.encode()).hexdigest()}
+    run = fingerprint_run(settings, data=Dataset(training, ()), test=Dataset(test, ()))
+    output = OutDir(folder, "split", run, overwrite=overwrite)
+    if task.shots.name not in output.files or not output.is_finished():
+        output.keep = output.files.keys() - files.keys() if output.is_same_run else set()
+        with output.staging() as draft:
+            for name, (samples, classes) in files.items():
+                located = (replace(sample, name=_relative(sample.path, home)) for sample in samples)
+                coco.write(draft / name, located, {name: ids[name] for name in classes})
     for name, (samples, _) in files.items():
         log.info(f"{name}: {sum(len(sample.labels) for sample in samples):,} boxes in {len(samples):,} images")
     return task
@@ -103,20 +108,6 @@ def _spelled(wanted: Sequence[str], classes: Sequence[str]) -> list[str]:
     return sorted(set(names))
 
 
-def _write(path: Path, samples: Sequence[Sample], ids: Mapping[str, int], home: Path) -> None:
-    def from_home(image: Path) -> str:
-        # On Windows there is no relative path to another drive.
-        return (Path(os.path.relpath(image, home)) if image.anchor == home.anchor else image).as_posix()
-
-    coco.write(path, (replace(sample, name=from_home(sample.path)) for sample in samples), ids)
-
-
-def _add_shots(draft: Path, task: SplitFiles) -> None:
-    present = [path for path in (task.base, task.test, task.shots) if path.exists()]
-    stored, wanted = ({p.name: file_digest(folder / p.name) for p in present} for folder in (task.base.parent, draft))
-    holds_run(task.base.parent, stored, wanted, "another task")
-    if task.shots.exists():
-        log.info(f"{task.shots.parent} already holds this task, which is finished.")
-    else:
-        with atomic_file(task.shots) as file:
-            file.write_bytes((draft / task.shots.name).read_bytes())
+def _relative(image: Path, home: Path) -> str:
+    # On Windows there is no relative path to another drive.
+    return (Path(os.path.relpath(image, home)) if image.anchor == home.anchor else image).as_posix()

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from rarebox.commands.load import as_loaded
-from rarebox.config.out_dir import earlier_result, fingerprint_files, fingerprint_run, write_manifest
+from rarebox.config.out_dir import OutDir, fingerprint_files, fingerprint_run
 from rarebox.data.class_names import resolve_names
 from rarebox.data.dataset import Dataset, Sample
 from rarebox.data.formats.write import write_labels
@@ -24,7 +24,7 @@ from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.evaluation.coco_results import RESULTS_FILE, write_results
 from rarebox.evaluation.matching import box_iou
-from rarebox.files.atomic import StrPath, atomic_folder, flattened
+from rarebox.files.atomic import StrPath, flattened
 from rarebox.inference.predictor import Model
 from rarebox.output.contact_sheet import MAX_CELLS, Cell, contact_sheet
 from rarebox.progress import log, track
@@ -117,9 +117,9 @@ def suggest(
         {"model": loaded.card.digest, "classes": wanted, "top": top}, labels=Dataset(labels, ())
     )
     description["images"] = fingerprint_files(entry.path for entry in listed.entries)
-    if (earlier := earlier_result(Path(out), description)) is not None:
-        log.info(f"{out}: this run is finished already.")
-        return [Suggestion(**fields) for fields in earlier["suggestions"]]
+    output = OutDir(Path(out), "suggest", description)
+    if output.is_finished():
+        return [Suggestion(**fields) for fields in output.result["suggestions"]]
 
     by_path, entries, serial = {sample.path.resolve(): sample for sample in labels}, {}, count()
     best: dict[str, list[tuple[float, int, Suggestion]]] = {name: [] for name in wanted}
@@ -138,7 +138,7 @@ def suggest(
         suggestion for _, _, suggestion in sorted((item for heap in best.values() for item in heap), reverse=True)
     ]
 
-    with atomic_folder(Path(out)) as folder:
+    with output.staging() as folder:
         with write_results(folder / RESULTS_FILE) as results:
             numbers = {image: number for number, image in enumerate(entries, 1)}
             for one in ranked:
@@ -155,5 +155,5 @@ def suggest(
             with tempfile.TemporaryDirectory() as loose:
                 write_labels(_samples(ranked, entries), wanted, "cvat", Path(loose))
                 shutil.make_archive(str(folder / "cvat"), "zip", loose)
-        write_manifest(folder, description, {"suggestions": [asdict(one) for one in ranked]})
+        output.result = {"suggestions": [asdict(one) for one in ranked]}
     return ranked

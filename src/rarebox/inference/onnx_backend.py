@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,4 +53,6 @@ def session_model(card: ModelCard, session: onnxruntime.InferenceSession) -> Mod
 
 def load_onnx(path: Path) -> Model:
     """Open an exported file as a `Model`."""
-    return session_model(*open_session(path, session_options()))
+    model = session_model(*open_session(path, session_options()))
+    model.reopen = partial(load_onnx, path.resolve())
+    return model

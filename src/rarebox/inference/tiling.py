@@ -1,7 +1,7 @@
 """SAHI-style merging of an image's tiles into one list of boxes. A row is xyxy, score and class index."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import product
 
 import numpy as np
@@ -50,14 +50,18 @@ def _on_image(rows: NDArray[np.float64], window: Window) -> NDArray[np.float64]:
 
 
 def merge_windows(
-    by_window: Sequence[NDArray[np.float64]], windows: Sequence[Window], long_side: int
+    by_window: Sequence[NDArray[np.float64]], windows: Sequence[Window], long_side: int, untiled: Collection[int] = ()
 ) -> NDArray[np.float64]:
-    """Return rows on the image, best first, from rows in fractions of each window. The whole image comes first."""
+    """Return rows on the image, best first, from rows in fractions of each window. The whole image comes first.
+
+    The classes of `untiled` are taken from the whole image alone.
+    """
+    by_window = [by_window[0], *(rows[~np.isin(rows[:, 5], list(untiled))] for rows in by_window[1:])]
     placed = [_on_image(rows, window) for rows, window in zip(by_window, windows, strict=True)]
     if len(windows) == 1:
         return placed[0]
     sides = np.sqrt((placed[0][:, 2:4] - placed[0][:, :2]).prod(axis=1)) * long_side / max(windows[0])
-    cut = [sides < MIN_SIDE_IN_WHOLE]
+    cut = [(sides < MIN_SIDE_IN_WHOLE) & ~np.isin(placed[0][:, 5], list(untiled))]
     for rows, window in zip(by_window[1:], windows[1:], strict=True):
         # A box at a tile's inner edge may be a piece of an object that another view holds whole.
         cut.append(((np.abs(rows[:, :4] - [0, 0, 1, 1]) < EDGE_MARGIN) & np.not_equal(window, windows[0])).any(axis=1))

@@ -1,104 +1,102 @@
-"""Detecting in images and videos, and writing each result as it comes, so that memory stays constant."""
+"""Detecting in images and videos, and recording each result as it comes, so that memory stays constant."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
 from rarebox.data.file_names import FreeNames
-from rarebox.data.loading.media_list import ImageList, ListedImage
+from rarebox.data.loading.media_list import ListedImage
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
-from rarebox.evaluation.coco_results import ResultsWriter, spare_ids
 from rarebox.inference.predictor import ImageLike, ResultOrError
+from rarebox.output.journal import FileRecord, Journal
 from rarebox.progress import log, track
 
 if TYPE_CHECKING:
     from rarebox.data.video import Frame
 
+DRAWN_FOLDER = "drawn"
 MAX_JPEG_SIDE = 65_500
 
 
-@dataclass
-class PredictSummary:
-    """What `predict` wrote."""
+class Input(NamedTuple):
+    """An image or video to search."""
 
-    images: int = 0
-    frames: int = 0  # of all videos
-    boxes: dict[str, int] = field(default_factory=dict)  # by class
-    failures: list[str] = field(default_factory=list)  # one for each file that could not be read to its end
+    entry: ListedImage
+    key: str  # its real path
+    stamp: str  # changes when the file does
 
 
 class PredictionWriter:
-    """Runs a model's `stream_with_errors` over listed files, and writes their boxes and drawn copies."""
+    """Runs a model's `stream_with_errors` over files, and writes their boxes to a journal and their drawn copies.
+
+    `copy_names` are those that earlier runs gave, by path. They stay the same whatever other files have come since.
+    """
 
     def __init__(
         self,
         stream: Callable[[Iterable[ImageLike]], Iterator[ResultOrError]],
-        listed: ImageList,
-        results: ResultsWriter,
-        drawn: Path | None,
+        journal: Journal,
+        folder: Path,
+        copy_names: Mapping[str, str],
+        *,
+        draw: bool,
     ) -> None:
-        self._stream, self._listed, self._results = stream, listed, results
-        self._names = FreeNames(drawn) if drawn else None
-        self._spare_ids = spare_ids(entry.id for entry in listed.entries)
-        self.summary = PredictSummary()
+        self._stream, self._journal, self._copy_names = stream, journal, copy_names
+        self._drawn = folder / DRAWN_FOLDER if draw else None
+        self._free_names = FreeNames(self._drawn or folder, [Path(name).stem for name in copy_names.values()])
+        self.failures: dict[str, str] = {}  # by path
 
-    def _fail(self, error: RareboxError) -> None:
+    def _fail(self, key: str, error: RareboxError) -> None:
         log.warning(str(error))
-        self.summary.failures.append(str(error))
+        self.failures[key] = str(error)
 
-    def _add(self, entry: ListedImage, found: Detections, frame: int | None = None, time: float | None = None) -> None:
-        ids = self._listed.category_ids
-        self._results.add(found, file_name=entry.name, image_id=entry.id, category_ids=ids, frame=frame, time=time)
-        for label in found.labels:
-            self.summary.boxes[label] = self.summary.boxes.get(label, 0) + 1
+    def _copy_name(self, key: str, name: str, suffix: str) -> str:
+        if earlier := self._copy_names.get(key):
+            return Path(earlier).stem + suffix
+        return self._free_names.path_for(name, suffix).name
 
-    def images(self) -> Iterator[tuple[ListedImage, Detections, tuple[int, int]]]:
-        """Record the images, and yield each with its id, its boxes and its size."""
-        if not (entries := self._listed.entries):
-            return
-        results = self._stream(entry.path for entry in entries)
-        for result, entry in zip(track(results, "Detecting", len(entries)), entries, strict=True):
-            if entry.id is None:
-                entry = replace(entry, id=next(self._spare_ids))
+    def images(self, inputs: list[Input]) -> None:
+        """Search images. One that cannot be read is noted in `failures`."""
+        results = self._stream(one.entry.path for one in inputs)
+        for result, (entry, key, stamp) in zip(track(results, "Detecting", len(inputs)), inputs, strict=True):
             if isinstance(result, RareboxError):
-                self._fail(result)
+                self._fail(key, result)
                 continue
             found, image = result
-            self._add(entry, found)
-            self.summary.images += 1
-            if self._names:
-                suffix = ".jpg" if max(image.size) <= MAX_JPEG_SIDE else ".png"
-                found.draw(image).save(self._names.path_for(entry.name, suffix), quality=90)
-            yield entry, found, image.size
+            name = self._copy_name(key, entry.name, ".jpg" if max(image.size) <= MAX_JPEG_SIDE else ".png")
+            if self._drawn:
+                found.draw(image).save(self._drawn / name, quality=90)
+            self._journal.add_frame(key, found)
+            self._journal.finish(key, FileRecord(stamp, name, image.size, found.is_capped))
 
-    def video(self, entry: ListedImage) -> None:
-        """Record a video's frames. Those of a damaged one are kept."""
+    def video(self, entry: ListedImage, key: str, stamp: str) -> None:
+        """Search a video's frames. Those of a damaged one are kept."""
         from rarebox.data.video import Video, write_video
 
         with ExitStack() as stack:
             try:
                 video = stack.enter_context(Video(entry.path))
             except RareboxError as error:
-                self._fail(error)
+                self._fail(key, error)
                 return
-            path = self._names.path_for(f"{entry.path.stem}.mp4", ".mp4") if self._names else None
-            add_frame = stack.enter_context(write_video(path, video.rate)) if path else None
-            frames, expected = self._in_frames(video.frames()), video.expected_frames
+            name, is_capped = self._copy_name(key, f"{entry.path.stem}.mp4", ".mp4"), False
+            add_frame = stack.enter_context(write_video(self._drawn / name, video.rate)) if self._drawn else None
+            frames, expected = self._in_frames(key, video.frames()), video.expected_frames
             tracked = track(islice(frames, expected), f"Detecting in {entry.name}", expected)
             for number, (frame, found) in enumerate(chain(tracked, frames)):  # a file may hold more than it says
-                self._add(replace(entry, id=next(self._spare_ids)), found, number, round(float(frame.time), 6))
-                self.summary.frames += 1
+                self._journal.add_frame(key, found, number, round(float(frame.time), 6))
+                is_capped |= found.is_capped
                 if add_frame:
                     add_frame(frame._replace(image=found.draw(frame.image)))
+        self._journal.finish(key, FileRecord(stamp, name, is_capped=is_capped, failure=self.failures.get(key)))
 
-    def _in_frames(self, frames: Iterator["Frame"]) -> Iterator[tuple["Frame", Detections]]:
+    def _in_frames(self, key: str, frames: Iterator["Frame"]) -> Iterator[tuple["Frame", Detections]]:
         waiting: deque[Frame] = deque()  # the model reads a few frames ahead
 
         def images() -> Iterator[Image.Image]:
@@ -107,7 +105,7 @@ class PredictionWriter:
                     waiting.append(frame)
                     yield frame.image
             except RareboxError as error:
-                self._fail(error)
+                self._fail(key, error)
 
         for result in self._stream(images()):
             if isinstance(result, RareboxError):

@@ -6,6 +6,15 @@ They are from the methods' own papers and repositories, and DiGeo's from later p
 from rarebox.evaluation.protocols.voc import SHOTS
 
 # Methods that `--method` can run go by that name. `tfa` is TFA with the cosine classifier.
+PROTOCOLS = {
+    "tfa": "one run, on the shots of seed 0",
+    "retentive": "compared by its authors with TFA's run on seed 0",
+    "digeo": "compared by its authors with TFA's run on seed 0",
+    "defrcn": "the mean over ten seeds, by its authors' own recipe",
+    "NIFF": "base and novel classes together; its seeds are not confirmed",
+    "DE-ViT": "on DINOv2-L; its seeds are not confirmed",
+    "FSOD-VFM": "on its own shots, and detects novel classes only",
+}
 VOC_SPLIT_1_NOVEL_AP50 = {
     "tfa": (39.8, 36.1, 44.7, 55.7, 56.0),
     "retentive": (42.4, 45.8, 45.9, 53.7, 56.1),

@@ -9,7 +9,7 @@ from typing import Any
 
 from rarebox.evaluation.metrics import APValues
 from rarebox.evaluation.protocols import voc
-from rarebox.evaluation.protocols.published import published
+from rarebox.evaluation.protocols.published import PROTOCOLS, published
 
 # Each protocol's columns, and where `Metrics.to_dict` has them.
 COLUMNS = {
@@ -41,6 +41,7 @@ class ResultRow:
     mean: APValues
     spread: APValues  # the sample standard deviation over seeds, which takes two
     published: dict[str, float]
+    published_protocol: str | None  # the shots and runs that those figures come from
 
 
 def _over(values: Sequence[float | None], min_n: int, statistic: Any) -> float | None:
@@ -71,5 +72,6 @@ def summarise(protocol: str, runs: Sequence[RunResult]) -> list[ResultRow]:
             }
             means = {column: _over(of_column, 1, mean) for column, of_column in values.items()}
             spreads = {column: _over(of_column, 2, stdev) for column, of_column in values.items()}
-            rows.append(ResultRow(split, shots, method, list(by_seed), means, spreads, others.get(method, {})))
+            theirs = (others[method], PROTOCOLS[method]) if method in others else ({}, None)
+            rows.append(ResultRow(split, shots, method, list(by_seed), means, spreads, *theirs))
     return rows

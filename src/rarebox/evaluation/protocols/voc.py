@@ -102,7 +102,6 @@ def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: S
             f"split{split}-base.json": partial(base_samples, by_stem.values(), NOVEL[split]),
             f"split{split}-{shots}shot-seed{seed}.json": partial(_shot_samples, drawn, by_stem),
         }
-        tasks.append(
-            BenchmarkSetting(split, shots, seed, NOVEL[split], sources, SETTINGS | SETTINGS_BY_SHOTS.get(shots, {}))
-        )
+        settings = SETTINGS | SETTINGS_BY_SHOTS.get(shots, {})
+        tasks.append(BenchmarkSetting(split, shots, seed, NOVEL[split], sources, settings))
     return Plan("voc07", test, tasks)
