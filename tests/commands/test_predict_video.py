@@ -9,6 +9,7 @@ from PIL import ImageOps
 
 import rarebox
 from rarebox import RareboxError
+from rarebox.data.video import Video
 
 
 def moving(count, size=(200, 100)):
@@ -22,6 +23,8 @@ def film(path, images, *, milliseconds=None, codec="libx264", colours="yuv420p",
         if milliseconds:
             stream.codec_context.time_base = Fraction(1, 1000)
         if turn:
+            if not hasattr(stream, "set_display_rotation"):
+                pytest.skip("this PyAV cannot write a rotation")
             stream.set_display_rotation(turn[0], hflip=turn[1])
         if sound:
             audio, silence = container.add_stream("aac", 8000), np.zeros((1, 8000 * sound), np.float32)
@@ -173,3 +176,16 @@ def test_frames_have_rows_in_the_tables_and_a_finished_video_is_not_searched_aga
     assert rows == ["file_name,frame,time,red,blue", "a.png,,,1,0", "v.mp4,0,0.0,1,0", "v.mp4,1,0.04,1,0"]
     assert result.counts["v.mp4", 1] == {"red": 1, "blue": 0} and not second_call
     assert len((tmp_path / "out" / "detections.csv").read_text().splitlines()) == 4
+
+
+def test_hd_colours_are_decoded_by_bt709_and_a_title_need_not_be_utf8(tmp_path):
+    with av.open(str(path := tmp_path / "a.mkv"), "w") as container:
+        container.metadata["title"] = "TITLE"
+        stream = container.add_stream("libx264", 25, width=64, height=64, pix_fmt="yuv444p")
+        stream.codec_context.colorspace = 1
+        green = np.array([173, 42, 26], np.uint8)[:, None, None].repeat(64, 1).repeat(64, 2)  # as BT.709 has it
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(green, "yuv444p")), *stream.encode(None)])
+    path.write_bytes(path.read_bytes().replace(b"TITLE", b"T\xe9\xffLE"))
+    with Video(path) as video:
+        (frame,) = video.frames()
+    assert frame.image.getpixel((9, 9)) == pytest.approx((0, 255, 0), abs=4)
