@@ -42,14 +42,7 @@ def export(model: StrPath, *, out: StrPath, overwrite: bool = False) -> Path:
     card, detector = load_detector(folder)
     with atomic_file(file) as draft:
         log.info("Converting the model, which takes a minute or so.")
-        graph = trace(detector, card.working_size)
-        wrap(graph, card)
-        draft.write_bytes(graph.SerializeToString())
+        draft.write_bytes(wrap(trace(detector, card.working_size), card).SerializeToString())
         log.info("Checking the file against the model.")
         verify_export(draft, card, detector, folder)
-    if tile := card.settings["tile"]:
-        log.warning(
-            f"This model looks at large images in tiles of {tile} pixels. Rarebox cuts them for the file too, "
-            "but other programs must give it one tile at a time."
-        )
     return file

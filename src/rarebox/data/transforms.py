@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-TILE_OVERLAP = 0.25
+TILE_STRIDE_QUARTERS = 3  # at most, so tiles overlap by a quarter or more
 
 Window = tuple[int, int, int, int]  # xyxy in the image's pixels
 
@@ -22,8 +23,10 @@ class ResizeSpec:
 
     def of(self, size_wh: tuple[int, int], zoom: float = 1.0) -> tuple[int, int]:
         """Return the width and height at which the network sees an image."""
-        scale = zoom * min(self.long_side / max(size_wh), (self.short_side or math.inf) / min(size_wh))
-        width, height = (max(2, math.floor(side * scale / self.multiple + 0.5)) * self.multiple for side in size_wh)
+        # Exact, so that a side half way between two multiples is rounded as the exported graph's integers round it.
+        scale = min(Fraction(self.long_side, max(size_wh)), Fraction(self.short_side or self.long_side, min(size_wh)))
+        multiples = (side * scale * Fraction(zoom) / self.multiple for side in size_wh)
+        width, height = (max(2, math.floor(count + Fraction(1, 2))) * self.multiple for count in multiples)
         return width, height
 
 
@@ -37,16 +40,20 @@ def resized(image: Image.Image, window: Window, size_wh: tuple[int, int]) -> NDA
     return np.array(image.resize(size_wh, Image.Resampling.BICUBIC, box=window))
 
 
+def largest_whole(tile: int) -> int:
+    """Return the longest side of an image that is not cut into tiles of this size."""
+    return tile * 5 // 4
+
+
 def tile_grid(size_wh: tuple[int, int], tile: int | None) -> list[Window]:
     """Return the whole image, and after it overlapping tiles if it is clearly larger than one."""
     whole = (0, 0, *size_wh)
-    if tile is None or max(size_wh) <= tile * (1 + TILE_OVERLAP):
+    if tile is None or max(size_wh) <= largest_whole(tile):
         return [whole]
     spans = []
     for side in size_wh:
-        length = min(tile, side)
-        count = 1 + math.ceil((side - length) / (tile * (1 - TILE_OVERLAP)))
-        spans.append(
-            [(start, start + length) for start in np.linspace(0, side - length, count).round().astype(int).tolist()]
-        )
+        slack = side - min(tile, side)
+        steps = math.ceil(4 * slack / (tile * TILE_STRIDE_QUARTERS))
+        starts = ((2 * index * slack + steps) // (2 * max(steps, 1)) for index in range(steps + 1))
+        spans.append([(start, start + side - slack) for start in starts])
     return [whole, *((x0, y0, x1, y1) for y0, y1 in spans[1] for x0, x1 in spans[0])]

@@ -109,7 +109,7 @@ def pooled_f1(rankings: Collection[Ranking]) -> tuple[NDArray[np.float64], NDArr
     negated, step = np.unique(-np.concatenate([[], *(one.scores for one in rankings)]), return_inverse=True)
     flags = np.concatenate([[], *(one.flags[0] for one in rankings)])
     tp, fp = (np.bincount(step, flags == kind).cumsum() for kind in (TP, FP))
-    return -negated, np.divide(2 * tp, np.maximum(tp + fp + sum(one.gt_count for one in rankings), 1), dtype=float)
+    return -negated.astype(float), 2.0 * tp / np.maximum(tp + fp + sum(one.gt_count for one in rankings), 1)
 
 
 def f1_curve(

@@ -15,13 +15,20 @@ from rarebox.inference.predictor import Model
 
 CARD_KEY = "rarebox"
 MIN_SCORE = "net_min_score"
+LARGEST_WHOLE = "largest_whole"
 ONLY_FATAL = 4
+_ANY_SIZE = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(np.iinfo(np.int64).max))  # must outlive the sessions
 
 
-def session_options() -> onnxruntime.SessionOptions:
-    """Return onnxruntime options that log nothing and obey OMP_NUM_THREADS."""
+def session_options(*, own_tiles: bool = False) -> onnxruntime.SessionOptions:
+    """Return onnxruntime options that log nothing and obey OMP_NUM_THREADS.
+
+    Without `own_tiles` the graph looks at each image whole, since `Model` cuts the tiles.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = ONLY_FATAL  # errors come as exceptions too
+    if not own_tiles:
+        options.add_initializer(LARGEST_WHOLE, _ANY_SIZE)
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as torch does
         options.intra_op_num_threads = int(threads)
     return options

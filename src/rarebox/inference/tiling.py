@@ -11,7 +11,7 @@ from rarebox.data.transforms import Window, window_size
 
 EDGE_MARGIN = 0.015  # of a tile's side
 TRUNCATION_PENALTY = 0.3
-MIN_SIDE_IN_WHOLE = 24  # working pixels: below that, the tiles saw the object far better
+MIN_SIDE_IN_WHOLE = 24.0  # working pixels: below that, the tiles saw the object far better
 MIN_SCORE = 0.003
 NMS_IOU = 0.5
 FRAGMENT_IOA = 0.7

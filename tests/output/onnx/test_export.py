@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,14 +12,21 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from output.onnx.runtimes import on_onnxruntime, on_openvino
 from PIL import Image
 
 import rarebox
 from rarebox import RareboxError
 from rarebox.cli import main
+from rarebox.config.model_card import read_card
 from rarebox.data.synthetic import write_scenes
+from rarebox.files.atomic import atomic_file
+from rarebox.inference.torch_backend import as_model
 from rarebox.model.device import full_precision
+from rarebox.model.serialization import load_detector
 from rarebox.output.onnx import trace
+from rarebox.output.onnx.prepost import wrap
+from rarebox.output.onnx.verify import matched_fraction, verify_export
 
 DOCS = Path(__file__).parents[3] / "docs" / "export.md"
 
@@ -75,7 +83,43 @@ def test_the_paper_preset_exports_quietly(tmp_path, scenes, random_backbone, cap
 def test_the_file_is_standard_and_names_no_path_of_this_computer(exported):
     onnx.checker.check_model(exported.file)
     assert {node.domain for node in onnx.load(exported.file).graph.node} == {""}
-    assert not re.search(rb"site-packages|rarebox/model", exported.file.read_bytes())
+    assert not re.search(rb"antialias|site-packages|rarebox/model", exported.file.read_bytes())
+
+
+def test_openvino_finds_what_onnxruntime_finds(exported):
+    runs = [runtime(exported.file) for runtime in (on_onnxruntime, on_openvino)]
+    for size in [(301, 187), (41, 57)]:
+        (boxes, scores, classes), other = (run(exported.photo.resize(size))[3:] for run in runs)
+        assert scores[4] > 0 and classes[:5].tolist() == other[2][:5].tolist()
+        np.testing.assert_allclose(other[0][:5], boxes[:5], atol=0.5)
+        np.testing.assert_allclose(other[1][:5], scores[:5], rtol=0.02)
+
+
+def test_the_file_of_a_model_that_works_in_tiles_gives_its_result_alone(exported, tmp_path):
+    card, detector = load_detector(exported.model)
+    card = replace(card, settings=card.settings | {"tile": 96}, untiled=["triangle"])
+    (file := tmp_path / "tiled.onnx").write_bytes(wrap(exported.traced, card).SerializeToString())
+    verify_export(file, card, detector, exported.model)
+    with full_precision():
+        (expected,) = as_model(card, detector).detect(exported.photo)
+    for runtime in (on_onnxruntime, on_openvino):
+        boxes, scores, classes, *_ = runtime(file)(exported.photo)
+        found = rarebox.Detections(boxes, scores, [card.classes[number] for number in classes])
+        assert len(found) == pytest.approx(len(expected), rel=0.1) and len(found) > 5
+        assert matched_fraction(expected, found, 0.9) >= 0.9
+
+
+def test_overwrite_replaces_an_earlier_export_and_clears_the_leftovers_of_a_kill(exported, tmp_path, monkeypatch):
+    card = replace(read_card(exported.model), run={})
+    (file := tmp_path / "a.onnx").write_bytes(wrap(exported.traced, card).SerializeToString())
+    (tmp_path / "notes.onnx").write_text("mine")
+    killed = atomic_file(file)
+    killed.__enter__().touch()
+    monkeypatch.setattr(trace, "trace", lambda *_: exported.traced)
+    rarebox.export(exported.model, out=file, overwrite=True)
+    assert rarebox.load(file).card == read_card(exported.model) and len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(RareboxError, match="is left as it is"):
+        rarebox.export(exported.model, out=tmp_path / "notes.onnx", overwrite=True)
 
 
 def test_thresholds_apply_inside_the_file(exported):

@@ -1,83 +1,101 @@
-"""Pre- and post-processing in the ONNX graph: resizing, thresholds and the model card."""
+"""Joining the traced detector, its pre- and post-processing and the model card into one ONNX graph."""
 
 import json
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx import compose, helper, numpy_helper, parser
+from onnx import TensorProto, compose, helper, inliner, numpy_helper
 
 from rarebox.config.model_card import ModelCard
-from rarebox.inference.onnx_backend import CARD_KEY, MIN_SCORE
+from rarebox.data.transforms import largest_whole
+from rarebox.inference.onnx_backend import CARD_KEY, LARGEST_WHOLE, MIN_SCORE
+from rarebox.output.onnx import pipeline
+from rarebox.output.onnx.resample import resized_features
 
-# The names that begin with `net_` are the traced detector's. The size is that of `ResizeSpec.of`, and the
-# resizing is Pillow's bicubic.
-_AROUND = """
-rarebox (uint8[height, width, 3] image) => (
-    float[found, 4] boxes, float[found] scores, int64[found] classes,
-    float[most, 4] all_boxes, float[most] all_scores, int64[most] all_classes
-) <int64[1] first = {0}, int64[2] leading = {1, 3}, int64[4] xyxy = {1, 0, 1, 0}, double half = {0.5},
-   double two = {2}, float nothing = {0}>
-{
-    given = Shape <end = 2> (image)
-    sides = Cast <to = 11> (given)
-    longer = ReduceMax (sides)
-    shorter = ReduceMin (sides)
-    by_longer = Div (long_side, longer)
-    by_shorter = Div (short_side, shorter)
-    scale = Min (by_longer, by_shorter)
-    scaled = Mul (sides, scale)
-    steps = Div (scaled, multiple)
-    raised = Add (steps, half)
-    rounded = Floor (raised)
-    enough = Max (rounded, two)
-    working = Mul (enough, multiple)
-    whole = Cast <to = 7> (working)
-    wanted = Concat <axis = 0> (leading, whole)
-    batch = Unsqueeze (image, first)
-    planes = Transpose <perm = [0, 3, 1, 2]> (batch)
-    resized = Resize <mode = "cubic", antialias = 1, cubic_coeff_a = -0.5, exclude_outside = 1> (planes, , , wanted)
-    net_pixels = Transpose <perm = [0, 2, 3, 1]> (resized)
-
-    working_xyxy = Gather (whole, xyxy)
-    given_xyxy = Gather (given, xyxy)
-    seen_at = Cast <to = 1> (working_xyxy)
-    given_at = Cast <to = 1> (given_xyxy)
-    shares = Div (net_boxes, seen_at)
-    placed = Mul (shares, given_at)
-    all_boxes = Squeeze (placed, first)
-    all_scores = Squeeze (net_scores, first)
-    all_classes = Squeeze (net_classes, first)
-    needed = Gather (thresholds, all_classes)
-    reached = GreaterOrEqual (all_scores, needed)
-    is_box = Greater (all_scores, nothing)
-    kept = And (reached, is_box)
-    boxes = Compress <axis = 0> (all_boxes, kept)
-    scores = Compress <axis = 0> (all_scores, kept)
-    classes = Compress <axis = 0> (all_classes, kept)
-}
-"""
+PREFIX = "net_"  # of every name in the traced detector
+_OUTPUTS = (("boxes", TensorProto.FLOAT, (4,)), ("scores", TensorProto.FLOAT, ()), ("classes", TensorProto.INT64, ()))
 
 
-def wrap(model: onnx.ModelProto, card: ModelCard) -> None:
-    """Make a traced detector whole: any image in, and boxes on that image out."""
-    graph, around, size = model.graph, parser.parse_graph(_AROUND), card.working_size
-    compose.add_prefix_graph(graph, "net_", inplace=True)
+def _nodes(graph: onnx.GraphProto) -> Iterator[tuple[onnx.GraphProto, onnx.NodeProto]]:
+    """Yield every node with the graph that holds it, which may be the body of a loop."""
+    for node in graph.node:
+        yield graph, node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _nodes(attribute.g)
+
+
+def _compiled(function: Any) -> onnx.ModelProto:
+    """Return an onnxscript function as a model that calls no other."""
+    model = inliner.inline_local_functions(function.to_model_proto())
+    for _, node in _nodes(model.graph):
+        # onnxscript casts each literal. Ours have the right types, and onnxruntime would warn of every such cast.
+        if node.op_type == "CastLike":
+            node.op_type = "Identity"
+            del node.input[1]
+    return model
+
+
+def _around(card: ModelCard) -> onnx.ModelProto:
+    """Return the graph from `image` to the outputs, with a placeholder for the detector."""
+    size, tile = card.working_size, card.settings["tile"]
     constants: dict[str, np.ndarray] = {
-        "long_side": np.array(size.long_side, np.float64),
-        "short_side": np.array(size.short_side or np.inf, np.float64),
-        "multiple": np.array(size.multiple, np.float64),
+        "limits": np.array([size.long_side, size.short_side or size.long_side], np.int64),
+        "multiple": np.array(size.multiple, np.int64),
         "thresholds": np.array([card.thresholds[name] for name in card.classes], np.float32),
-        MIN_SCORE: np.array(card.settings["min_score"], np.float32),
     }
-    graph.initializer.extend([*around.initializer, *(numpy_helper.from_array(v, k) for k, v in constants.items())])
-    before = 1 + [node.output[0] for node in around.node].index("net_pixels")
-    for place, node in enumerate(around.node[:before]):
-        graph.node.insert(place, node)
-    graph.node.extend(around.node[before:])
-    graph.value_info.append(graph.input[0])
-    for own, outer in ((graph.input, around.input), (graph.output, around.output)):
-        del own[:]
-        own.extend(outer)
-    graph.name = around.name
+    if tile:
+        constants["tile"], constants[LARGEST_WHOLE] = np.array(tile, np.int64), np.array(largest_whole(tile), np.int64)
+        constants["untiled"] = np.array([name in card.untiled for name in card.classes], np.float32)
+    model = _compiled(pipeline.tiled if tile else pipeline.whole)
+    graph = model.graph
+    graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
+    del graph.input[:], graph.output[:]
+    graph.input.append(helper.make_tensor_value_info("image", TensorProto.UINT8, ["height", "width", 3]))
+    for prefix, count in (("", "found"), ("all_", "all")):
+        graph.output.extend(helper.make_tensor_value_info(prefix + n, kind, [count, *s]) for n, kind, s in _OUTPUTS)
+    graph.name = "rarebox"
+    return model
+
+
+def _splice(graph: onnx.GraphProto, node: onnx.NodeProto, inputs: Sequence[str], part: onnx.GraphProto) -> None:
+    """Replace a node of the graph with another graph, whose first inputs get the values that `inputs` names."""
+    links = [helper.make_node("Identity", [name], [own.name]) for name, own in zip(inputs, part.input, strict=False)]
+    ends = [
+        helper.make_node("Identity", [own.name], [name]) for own, name in zip(part.output, node.output, strict=True)
+    ]
+    place = [other.output[0] for other in graph.node].index(node.output[0])
+    del graph.node[place]
+    for offset, new in enumerate([*links, *part.node, *ends]):
+        graph.node.insert(place + offset, new)
+    graph.initializer.extend(part.initializer)
+    graph.value_info.extend(part.value_info)
+
+
+def _without_antialias(traced: onnx.GraphProto) -> onnx.GraphProto:
+    """Return the detector with prefixed names, and plain operators where a ViT resamples its position embedding."""
+    detector = compose.add_prefix_graph(traced, PREFIX)
+    detector.value_info.append(detector.input[0])
+    for graph, node in list(_nodes(detector)):
+        options = {one.name: one.i or one.s for one in node.attribute}
+        if node.op_type == "Resize" and options.get("antialias") and options.get("mode") == b"cubic":
+            features, _, _, shape = node.input
+            resize = compose.add_prefix_graph(_compiled(resized_features).graph, f"{node.output[0]}_")
+            _splice(graph, node, [features, shape], resize)
+    return detector
+
+
+def wrap(traced: onnx.ModelProto, card: ModelCard) -> onnx.ModelProto:
+    """Return a traced detector made whole: any image in, and the boxes on that image out."""
+    model = _around(card)
+    graph, node = next((g, n) for g, n in _nodes(model.graph) if n.domain == pipeline.placeholder.domain)
+    _splice(graph, node, node.input, _without_antialias(traced.graph))
+    model.graph.initializer.append(numpy_helper.from_array(np.array(card.settings["min_score"], np.float32), MIN_SCORE))
+    del model.opset_import[:]
+    model.opset_import.extend(traced.opset_import)
+    model.ir_version = traced.ir_version
     facts = {"classes": json.dumps(card.classes), "thresholds": json.dumps(card.thresholds), CARD_KEY: card.to_json()}
     helper.set_model_props(model, facts)
+    return model

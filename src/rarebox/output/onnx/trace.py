@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from rarebox.data.transforms import ResizeSpec
 from rarebox.model.detector import Detector
 
-OPSET = 18  # the first in which Resize antialiases
+OPSET = 18
 
 
 def with_min_score(detector: Detector, min_score: float | Tensor) -> Detector:
@@ -48,9 +48,9 @@ def _quiet() -> Iterator[None]:
 
 
 def trace(detector: Detector, size: ResizeSpec) -> onnx.ModelProto:
-    """Return a graph from `pixels` (1, H, W, 3) and `min_score` to `boxes`, `scores` and `classes`."""
+    """Return a graph from float `pixels` (1, H, W, 3) and `min_score` to `boxes`, `scores` and `classes`."""
     width, height = size.of((4, 3))
-    example = torch.zeros(1, height, width, 3, dtype=torch.uint8), torch.tensor(0.0)
+    example = torch.zeros(1, height, width, 3), torch.tensor(0.0)
     sides = {
         axis: torch.export.Dim.DYNAMIC if size.multiple == 1 else size.multiple * torch.export.Dim(name, min=2)
         for axis, name in ((1, "rows"), (2, "columns"))

@@ -1,6 +1,7 @@
 """The parity check between an exported file and its torch model."""
 
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,8 @@ COMPARED = 20
 SAME_IOU = 0.9
 SAME_SCORE = 0.05  # relative tolerance
 MIN_MATCHED = 0.8  # rounding decides between near ties, and NMS then keeps other boxes
+MIN_MATCHED_RESIZED = 0.5  # where the file's resizing also differs from Pillow's in the last bit
+_ZERO = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((), np.float32))
 
 
 def matched_fraction(one: Detections, other: Detections, min_iou: float) -> float:
@@ -52,19 +55,33 @@ def _find(model: Model, pixels: np.ndarray) -> Detections:
     return Detections(boxes, scores, tuple(model.classes[number] for number in numbers))[scores > 0]
 
 
+def _open(file: Path, *, own_tiles: bool) -> Model:
+    options = session_options(own_tiles=own_tiles)
+    options.add_initializer(MIN_SCORE, _ZERO)
+    return session_model(*open_session(file, options))
+
+
+def _comparisons(file: Path, original: Model) -> Iterator[tuple[str, Detections, Detections, float]]:
+    """Yield the name of a test image, the model's boxes, the file's boxes, and the IoU that they must reach."""
+    card, exported = original.card, _open(file, own_tiles=False)
+    images = _test_images(card)
+    for name, (image, min_iou) in images.items():
+        expected = _find(original, resized(image, (0, 0, *image.size), card.working_size.of(image.size)))
+        yield name, expected, _find(exported, np.array(image)), min_iou
+    if tile := card.settings["tile"]:
+        image = images["wide"][0].resize((3 * tile // 2, 3 * tile // 4))
+        found = _find(_open(file, own_tiles=True), np.array(image))
+        yield "tiled", original.detect(image, min_score=0)[0], found, SAME_IOU
+
+
 def verify_export(file: Path, card: ModelCard, detector: Detector, where: Path) -> None:
     """Compare the best boxes however weak they are, since the images hold nothing that the model knows."""
-    options, zero = session_options(), onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros((), np.float32))
-    options.add_initializer(MIN_SCORE, zero)
-    exported = session_model(*open_session(file, options))
     original = as_model(card, with_min_score(detector, 0.0), torch.device("cpu"))
-    for name, (image, min_iou) in _test_images(card).items():
-        with full_precision():
-            expected = _find(original, resized(image, (0, 0, *image.size), card.working_size.of(image.size)))
-        found = _find(exported, np.array(image))
-        matched = min(matched_fraction(expected, found, min_iou), matched_fraction(found, expected, min_iou))
-        if matched < MIN_MATCHED:
-            raise RareboxError(
-                f"{where}: its export finds only {matched:.0%} of the same boxes on a {name} image, so nothing was "
-                "written. Upgrade torch, onnxscript and onnxruntime, and try again."
-            )
+    with full_precision():
+        for name, expected, found, min_iou in _comparisons(file, original):
+            matched = min(matched_fraction(expected, found, min_iou), matched_fraction(found, expected, min_iou))
+            if matched < (MIN_MATCHED_RESIZED if name == "tiled" else MIN_MATCHED):
+                raise RareboxError(
+                    f"{where}: its export finds only {matched:.0%} of the same boxes on a {name} image, so nothing was "
+                    "written. Upgrade torch, onnxscript and onnxruntime, and try again."
+                )
