@@ -117,7 +117,7 @@ def test_unreadable_images_are_named_and_the_rest_go_on(tmp_path, monkeypatch, c
     assert [record["image_id"] for record in records(tmp_path / "out")] == [5]
 
     with pytest.raises(RareboxError, match=r"Nothing could be read.*cut\.jpg"):
-        rarebox.predict(marker_model(), tmp_path / "cut.jpg", out=tmp_path / "none")
+        rarebox.predict(marker_model(), tmp_path / "cut.jpg", out=tmp_path / "none", format="yolo")
     assert not (tmp_path / "none").exists()
 
 

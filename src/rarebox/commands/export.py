@@ -29,7 +29,10 @@ def export(model: StrPath, *, out: StrPath, overwrite: bool = False) -> Path:
         raise RareboxError(f"--out {file}: must be a file, and the name must end in {ONNX_SUFFIX}.")
     require_extra("onnx", "Exporting", "onnx", "onnxscript", "onnxruntime")
     remove_drafts(file)
-    if holds_run(file, _exported_model(file), {"model": card.digest}, "an export", overwrite=overwrite):
+    if (
+        holds_run(file, _exported_model(file), {"model": card.digest}, "an export", overwrite=overwrite)
+        and not overwrite
+    ):
         log.info(f"{file}: this export is finished already.")
         return file
     require_writable(file)

@@ -20,7 +20,7 @@ from rarebox.extras import require_extra
 from rarebox.files.atomic import StrPath, atomic_file, flattened
 from rarebox.files.staging import discard_staging, files_under
 from rarebox.inference.predictor import Model
-from rarebox.output.journal import JOURNAL_FILE, Journal, open_journal
+from rarebox.output.journal import JOURNAL_FILE, open_journal
 from rarebox.output.prediction_files import Predictions, PredictSummary
 from rarebox.output.prediction_writer import DRAWN_FOLDER, Input, PredictionWriter
 from rarebox.progress import log
@@ -62,13 +62,28 @@ def _start_over_if_inputs_are_gone(output: OutDir, inputs: Collection[Input], ov
         output.is_same_run = not gone
 
 
-def _forget_outdated(journal: Journal, inputs: Collection[Input], drawn: Sequence[Path]) -> None:
-    """Leave in the journal the inputs that have not changed and whose copy is in one of the `drawn` folders, if any."""
-    stamps = {one.key: one.stamp for one in inputs}
-    for key, record in list(journal.records.items()):
-        is_drawn = not drawn or any((folder / record.copy_name).is_file() for folder in drawn)
-        if stamps.get(key) != record.stamp or not is_drawn:
-            journal.forget(key)
+def _prepare_draft(output: OutDir, draft: Path) -> None:
+    """Clear what a killed run left half written. Without a journal of its own, start from the earlier output's."""
+    for name in files_under(draft):
+        if not name.startswith((JOURNAL_FILE, f"{DRAWN_FOLDER}/")) and name != MANIFEST_FILE:
+            (draft / name).unlink()
+    if output.is_same_run and (output.folder / JOURNAL_FILE).is_file() and not (draft / JOURNAL_FILE).exists():
+        with atomic_file(draft / JOURNAL_FILE) as copy:
+            shutil.copyfile(output.folder / JOURNAL_FILE, copy)
+
+
+def _drop_stray_copies(output: OutDir, draft: Path, copy_names: Collection[str]) -> None:
+    """Leave out of the output the copies and labels of files that are no longer in the journal."""
+    for path in (draft / DRAWN_FOLDER).glob("*"):
+        if path.name not in copy_names:
+            path.unlink()
+    output.keep &= {*files_under(draft), *(f"{DRAWN_FOLDER}/{name}" for name in copy_names)}
+
+
+def _warned(summary: PredictSummary) -> PredictSummary:
+    if capped := summary.capped:
+        log.warning(f"Counts may be too low in the files at the limit of boxes: {len(capped):,}, such as {capped[0]}.")
+    return summary
 
 
 def predict(
@@ -111,49 +126,17 @@ def predict(
     if output.is_same_run:  # drawn copies, and labels that the user may have corrected
         output.keep = {name for name in output.files if "/" in name}
     with output.staging(resumable=True) as draft:
-        for name in files_under(draft):
-            if not name.startswith((JOURNAL_FILE, f"{DRAWN_FOLDER}/")) and name != MANIFEST_FILE:
-                (draft / name).unlink()  # half written by a run that was killed
-        if output.is_same_run and (output.folder / JOURNAL_FILE).is_file() and not (draft / JOURNAL_FILE).exists():
-            with atomic_file(draft / JOURNAL_FILE) as copy:
-                shutil.copyfile(output.folder / JOURNAL_FILE, copy)
+        _prepare_draft(output, draft)
         with open_journal(draft, classes) as journal:
-            copy_names = {key: record.copy_name for key, record in journal.records.items()}
-            homes = [draft, output.folder] if output.is_same_run else [draft]
-            _forget_outdated(journal, inputs, [home / DRAWN_FOLDER for home in homes if draw])
-            if journal.records:
-                log.info(f"{len(journal.records):,} of the {len(inputs):,} files are done already.")
             stream = partial(loaded.stream_with_errors, min_score=thresholds, tile=tile)
-            writer = PredictionWriter(stream, journal, draft, copy_names, draw=draw)
-            writer.images(_missing(stills, journal))
-            for video in _missing(videos, journal):
-                writer.video(*video)
+            writer = PredictionWriter(stream, journal, draft, draw=draw)
+            writer.update(stills, videos, output.folder if output.is_same_run else None)
             predictions = Predictions(journal, stills, videos, classes)
             summary = predictions.summary(writer.failures)
-            if summary.images or summary.frames:
-                predictions.write(draft, category_ids, format)
+            predictions.write(draft, category_ids, format)
         if not summary.images and not summary.frames:
             discard_staging(output.folder)
             raise RareboxError(f"Nothing could be read. {summary.failures[0]}")
         _drop_stray_copies(output, draft, {record.copy_name for record in journal.records.values()})
         output.result = {} if summary.failures else {"inputs": digest}  # files that failed are tried again
     return _warned(summary)
-
-
-def _missing(inputs: Iterable[Input], journal: Journal) -> list[Input]:
-    """Return the inputs that the journal lacks. A file that is listed twice is searched once."""
-    return list({one.key: one for one in inputs if one.key not in journal.records}.values())
-
-
-def _drop_stray_copies(output: OutDir, draft: Path, copy_names: Collection[str]) -> None:
-    """Leave out of the output the copies and labels of files that are no longer in the journal."""
-    for path in (draft / DRAWN_FOLDER).glob("*"):
-        if path.name not in copy_names:
-            path.unlink()
-    output.keep &= {*files_under(draft), *(f"{DRAWN_FOLDER}/{name}" for name in copy_names)}
-
-
-def _warned(summary: PredictSummary) -> PredictSummary:
-    if capped := summary.capped:
-        log.warning(f"Counts may be too low in {len(capped):,} files at the limit of boxes, such as {capped[0]}.")
-    return summary

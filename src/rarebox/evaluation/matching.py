@@ -109,7 +109,7 @@ def pooled_f1(rankings: Collection[Ranking]) -> tuple[NDArray[np.float64], NDArr
     negated, step = np.unique(-np.concatenate([[], *(one.scores for one in rankings)]), return_inverse=True)
     flags = np.concatenate([[], *(one.flags[0] for one in rankings)])
     tp, fp = (np.bincount(step, flags == kind).cumsum() for kind in (TP, FP))
-    return -negated.astype(float), 2.0 * tp / np.maximum(tp + fp + sum(one.gt_count for one in rankings), 1)
+    return -negated, 2 * tp / np.maximum(tp + fp + sum(one.gt_count for one in rankings), 1)
 
 
 def f1_curve(
@@ -122,7 +122,7 @@ def f1_curve(
 def recall_levels(metric: Metric) -> NDArray[np.float64]:
     """Return the recalls at which a metric samples precision: 11 for VOC07, and 101 otherwise."""
     # Multiples of 0.1 in floating point, as in FsDet and detectron2. A recall of exactly 0.3, 0.6 or 0.7 falls short.
-    return np.arange(11) * 0.1 if metric == "voc07" else np.linspace(0, 1, 101)
+    return np.linspace(0, 1, 11 if metric == "voc07" else 101)
 
 
 def interpolated_precision(tp: NDArray[Any], fp: NDArray[Any]) -> NDArray[np.float64]:

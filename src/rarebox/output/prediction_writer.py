@@ -1,7 +1,7 @@
 """Detecting in images and videos, and recording each result as it comes, so that memory stays constant."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
@@ -33,24 +33,40 @@ class Input(NamedTuple):
 
 
 class PredictionWriter:
-    """Runs a model's `stream_with_errors` over files, and writes their boxes to a journal and their drawn copies.
-
-    `copy_names` are those that earlier runs gave, by path. They stay the same whatever other files have come since.
-    """
+    """Runs a model's `stream_with_errors` over files, and writes their boxes to a journal and their drawn copies."""
 
     def __init__(
         self,
         stream: Callable[[Iterable[ImageLike]], Iterator[ResultOrError]],
         journal: Journal,
         folder: Path,
-        copy_names: Mapping[str, str],
         *,
         draw: bool,
     ) -> None:
-        self._stream, self._journal, self._copy_names = stream, journal, copy_names
-        self._drawn = folder / DRAWN_FOLDER if draw else None
-        self._free_names = FreeNames(self._drawn or folder, [Path(name).stem for name in copy_names.values()])
+        self._stream, self._journal, self._drawn = stream, journal, folder / DRAWN_FOLDER if draw else None
+        # A file keeps the name that an earlier run gave its copy, whatever other files have come since.
+        self._copy_names = {key: record.copy_name for key, record in journal.records.items()}
+        self._free_names = FreeNames(self._drawn or folder, [Path(name).stem for name in self._copy_names.values()])
         self.failures: dict[str, str] = {}  # by path
+
+    def update(self, images: Sequence[Input], videos: Sequence[Input], earlier: Path | None) -> None:
+        """Make the journal hold just these files, by searching those that are new, changed or lack their drawn copy.
+
+        `earlier` is the folder of an earlier run whose drawn copies stay.
+        """
+        stamps, records = {one.key: one.stamp for one in (*images, *videos)}, self._journal.records
+        for key, record in list(records.items()):
+            is_drawn = not self._drawn or (self._drawn / record.copy_name).is_file()
+            is_drawn = is_drawn or bool(earlier and (earlier / DRAWN_FOLDER / record.copy_name).is_file())
+            if stamps.get(key) != record.stamp or not is_drawn:
+                self._journal.forget(key)
+        if records:
+            log.info(f"{len(records):,} of the {len(stamps):,} files are done already.")
+        # By path, since an annotation file may list one image twice.
+        self._images(list({one.key: one for one in images if one.key not in records}.values()))
+        for one in videos:
+            if one.key not in records:
+                self._video(*one)
 
     def _fail(self, key: str, error: RareboxError) -> None:
         log.warning(str(error))
@@ -61,7 +77,7 @@ class PredictionWriter:
             return Path(earlier).stem + suffix
         return self._free_names.path_for(name, suffix).name
 
-    def images(self, inputs: list[Input]) -> None:
+    def _images(self, inputs: list[Input]) -> None:
         """Search images. One that cannot be read is noted in `failures`."""
         results = self._stream(one.entry.path for one in inputs)
         for result, (entry, key, stamp) in zip(track(results, "Detecting", len(inputs)), inputs, strict=True):
@@ -75,7 +91,7 @@ class PredictionWriter:
             self._journal.add_frame(key, found)
             self._journal.finish(key, FileRecord(stamp, name, image.size, found.is_capped))
 
-    def video(self, entry: ListedImage, key: str, stamp: str) -> None:
+    def _video(self, entry: ListedImage, key: str, stamp: str) -> None:
         """Search a video's frames. Those of a damaged one are kept."""
         from rarebox.data.video import Video, write_video
 

@@ -78,6 +78,8 @@ def test_the_paper_preset_exports_quietly(tmp_path, scenes, random_backbone, cap
     assert shown.out.startswith("The exported model is") and len((shown.out + shown.err).splitlines()) == 3
     photo = Image.open(scenes.test.parent / "test" / "test-000.png")
     assert_finds_the_same(tmp_path / "paper.onnx", tmp_path / "model", [photo.resize((201, 150))])
+    ours, theirs = (runtime(tmp_path / "paper.onnx")(photo)[4] for runtime in (on_onnxruntime, on_openvino))
+    assert theirs[:5] == pytest.approx(ours[:5], rel=0.02)
 
 
 def test_the_file_is_standard_and_names_no_path_of_this_computer(exported):
