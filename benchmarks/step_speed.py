@@ -39,7 +39,7 @@ def random_batch(images: int, width: int, height: int) -> MicroBatch:
     for _ in range(images):
         corners, sides = 0.5 * size * torch.rand(OBJECTS, 2), size * (0.05 + 0.45 * torch.rand(OBJECTS, 2))
         boxes, labels = torch.cat([corners, corners + sides], dim=1), torch.randint(CLASSES, (OBJECTS,))
-        targets.append(Targets(boxes, labels, torch.zeros(0, 4), torch.zeros(CLASSES, dtype=torch.bool)))
+        targets.append(Targets(boxes, labels, boxes[:0], boxes[:0], labels[:0]))
     pixels = torch.randint(256, (images, height, width, 3), dtype=torch.uint8)
     return MicroBatch.of(pixels, [(width, height)] * images, targets)
 

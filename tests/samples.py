@@ -15,8 +15,9 @@ def sample(boxes, labels, size_wh=(200, 100), path=Path("a.png"), labelled=None,
     return Sample(path, "a", size_wh, boxes, tuple(labels), flags, flags & False, frozenset(labelled or labels))
 
 
-def targets_of(boxes, ignored=()):
-    boxes = torch.tensor(boxes, dtype=torch.float).view(-1, 4)
-    return Targets(
-        boxes, torch.zeros(len(boxes), dtype=torch.long), torch.tensor(ignored).view(-1, 4), torch.ones(1) < 0
+def targets_of(boxes, ignored=(), rejected=()):
+    """Every box is of class 0."""
+    boxes, ignored, rejected = (
+        torch.tensor(some, dtype=torch.float).view(-1, 4) for some in (boxes, ignored, rejected)
     )
+    return Targets(boxes, torch.zeros(len(boxes)).long(), ignored, rejected, torch.zeros(len(rejected)).long())

@@ -9,6 +9,7 @@ from PIL import Image
 
 import rarebox
 from rarebox import RareboxError
+from rarebox.cli import main
 from rarebox.data.loading.load import load_dataset
 from rarebox.data.synthetic import write_scenes
 from rarebox.evaluation.matching import box_iou
@@ -59,10 +60,12 @@ def test_thresholds_follow_the_counts_unless_they_were_chosen(tiny_model, tmp_pa
     card = json.loads((model / "model.json").read_text())
     card["thresholds"]["star"] = 0.6
     (model / "model.json").write_text(json.dumps(card))
-    for boxes, threshold in ((1, 0.21), (4, 0.45)):
-        data = write_scenes(tmp_path / f"gears-{boxes}.json", [["gear"]] * boxes, ["gear"], 112)
-        model = rarebox.add(model, data, out=tmp_path / str(boxes), effort=0.02).model
-        assert rarebox.load(model).card.thresholds == {"disc": 0.35, "triangle": 0.35, "star": 0.6, "gear": threshold}
+    data = write_scenes(tmp_path / "more.json", [["gear", "star"]], ["gear", "star"], 112)
+    before, after = (
+        card["thresholds"],
+        rarebox.load(rarebox.add(model, data, out=tmp_path / "m", effort=0.02)).card.thresholds,
+    )
+    assert after == before | {"gear": after["gear"]} and 0.1 <= after["gear"] <= 0.21
 
 
 def test_images_without_boxes_lower_the_false_alarms_on_them(good_model, scenes, tmp_path):
@@ -103,7 +106,43 @@ def test_suggestions_are_unmarked_objects_and_go_back_as_corrected(good_model, t
     rejected = min((tmp_path / "s/images").glob("*.json"))
     rejected.write_text(json.dumps(json.loads(rejected.read_text()) | {"shapes": []}))
     added = rarebox.add(good_model, tmp_path / "s", out=tmp_path / "m", effort=0.1)
-    assert (added.classes["star"].boxes, added.corrections) == (3, 1)
+    assert (added.classes["star"].boxes, added.corrections, added.rejections) == (3, 0, 1)
+    again = rarebox.suggest(added.model, partly, out=tmp_path / "again", top=4)
+    assert again and not {one.image for one in again if one.score > 0.3} & {one.image for one in found}
+
+
+def test_rejecting_every_suggestion_corrects_that_class_alone(good_model, tmp_path):
+    pool = write_scenes(tmp_path / "pool.json", [["gear", "disc", "triangle"]] * 5, [], 112).with_suffix("")
+    found = rarebox.suggest(good_model, pool, out=tmp_path / "s", top=5)
+    for file in (tmp_path / "s/images").glob("*.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"shapes": []}))
+    added = rarebox.add(good_model, tmp_path / "s", out=tmp_path / "m")
+    pictures = sorted({one.image for one in found})
+    before, after = (rarebox.load(model).detect(pictures, min_score=0.05) for model in (good_model, added.model))
+    for old, new in zip(before, after, strict=True):
+        assert new.filter(["disc", "triangle"]).scores == pytest.approx(old.filter(["disc", "triangle"]).scores)
+    assert sum(new.filter("star").scores.sum() for new in after) < 0.3 * sum(one.score for one in found)
+
+
+def test_the_same_labels_again_change_nothing(good_model, with_squares, scenes, more, tmp_path):
+    for name, model, data in (
+        ("added", with_squares.model, more / "square.json"),
+        ("trained", good_model, scenes.shots),
+    ):
+        again = rarebox.add(model, data, out=tmp_path / name, seed=1).model
+        assert (again / "weights.safetensors").read_bytes() == (model / "weights.safetensors").read_bytes()
+        old, new = (rarebox.load(folder).card for folder in (model, again))
+        assert (new.counts, new.thresholds) == (old.counts, old.thresholds)
+
+
+def test_a_class_that_cannot_be_found_is_a_failure_with_its_cause(tiny_model, tmp_path, capsys):
+    data = json.loads((specks := write_scenes(tmp_path / "specks.json", [["gear"]], ["gear"], 112)).read_text())
+    data["annotations"][0]["bbox"][2:] = [1, 1]
+    specks.write_text(json.dumps(data))
+    with pytest.raises(SystemExit, match="1"):
+        main(["add", str(tiny_model), str(specks), "--out", str(tmp_path / "m")])
+    shown = capsys.readouterr()
+    assert "too small" in shown.err and "FAILED on gear" in shown.out and "Learned" not in shown.out
 
 
 def test_suggest_leaves_the_held_out_parts_alone(good_model, tmp_path):

@@ -8,19 +8,26 @@ from typing import Annotated
 
 import rarebox
 from rarebox.cli.evaluation import show_scores
-from rarebox.cli.options import Flag, Several
+from rarebox.cli.options import Flag, Overwrite, Several
 from rarebox.cli.terminal import print_err, print_out, show_table
 from rarebox.config.presets import PresetName
 from rarebox.config.settings import Method
+from rarebox.errors import RareboxError
 
 
-def demo(*, out: Path = Path("rarebox-demo")) -> None:
+def _fail_for(lost: list[str], out: Path) -> None:
+    """End with an error if a training of the usual length has not learned some classes. A shorter one only warns."""
+    if lost:
+        raise RareboxError(f"{out}: the model is saved, but cannot find: {', '.join(lost)}. The warnings say why.")
+
+
+def demo(*, out: Path = Path("rarebox-demo"), overwrite: Overwrite = False) -> None:
     """Train and test on drawn scenes, with one class of five boxes. It needs no data.
 
     Args:
         out: The folder for the scenes, the model and the pictures.
     """
-    result = rarebox.demo(out=out)
+    result = rarebox.demo(out=out, overwrite=overwrite)
     show_scores(result.scores)
     print_out(f"These scores are on scenes that it did not train on. The pictures are in {result.pictures}")
 
@@ -38,6 +45,7 @@ def train(
     config: Path | None = None,
     images: Path | None = None,
     tensorboard: Flag = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train a detector. The same command again continues an unfinished run.
 
@@ -56,7 +64,7 @@ def train(
         tensorboard: Also log to TensorBoard, in the model's folder.
     """
     started = time.monotonic()
-    rarebox.train(
+    model = rarebox.train(
         *data,
         out=out,
         val=val,
@@ -69,12 +77,24 @@ def train(
         config=config,
         images=images,
         tensorboard=tensorboard,
+        overwrite=overwrite,
     )
     if os.environ.get("RANK", "0") == "0":
         print_err(f"The model is in {out} ({time.monotonic() - started:.0f} s).")
+    if model.card.settings["effort"] >= 1 and model.card.settings["steps"] == "auto":
+        _fail_for([name for name, check in model.card.checks.items() if not check.found], out)
 
 
-def add(model: Path, /, *data: Path, out: Path, images: Path | None = None, effort: float = 1.0, seed: int = 0) -> None:
+def add(
+    model: Path,
+    /,
+    *data: Path,
+    out: Path,
+    images: Path | None = None,
+    effort: float = 1.0,
+    seed: int = 0,
+    overwrite: Overwrite = False,
+) -> None:
     """Teach a model new classes, more boxes of old ones, or images on which it was wrong.
 
     Args:
@@ -85,14 +105,23 @@ def add(model: Path, /, *data: Path, out: Path, images: Path | None = None, effo
         effort: Multiplies the length of the training.
         seed: Seeds the training.
     """
-    added = rarebox.add(model, *data, out=out, images=images, effort=effort, seed=seed)
+    added = rarebox.add(model, *data, out=out, images=images, effort=effort, seed=seed, overwrite=overwrite)
     for name, learned in added.classes.items():
         known = f"it had {learned.earlier_boxes:,}" if learned.earlier_boxes else "a new class"
         nearest = f" It is most likely to be confused with {learned.nearest}." if learned.nearest else ""
-        print_out(f"Learned {name} from {learned.boxes:,} boxes ({known}).{nearest}")
+        if learned.failure:
+            print_out(f"FAILED on {name}: the model finds none of its {learned.boxes:,} boxes. {learned.failure}")
+        elif learned.total_boxes == learned.earlier_boxes:
+            print_out(f"The model had {learned.earlier_boxes:,} boxes of {name}, and has no more now.")
+        else:
+            print_out(f"Learned {name} from {learned.boxes:,} boxes ({known}).{nearest}")
     if added.corrections:
         print_out(f"Images without boxes, taken as corrections: {added.corrections:,}")
+    if added.rejections:
+        print_out(f"Rejected boxes, each a correction of its own class: {added.rejections:,}")
     print_out(f"The new model is in {out}")
+    if effort >= 1:
+        _fail_for([name for name, learned in added.classes.items() if learned.failure], out)
 
 
 def suggest(
@@ -103,6 +132,7 @@ def suggest(
     classes: Annotated[list[str] | None, Several] = None,
     top: int = 20,
     images: Path | None = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Find likely boxes of the novel classes that no label covers yet, for a person to confirm.
 
@@ -114,7 +144,9 @@ def suggest(
         top: The most boxes to suggest for each class.
         images: The folder of an annotation file's images, if they are elsewhere.
     """
-    suggestions = rarebox.suggest(model, *sources, out=out, classes=classes, top=top, images=images)
+    suggestions = rarebox.suggest(
+        model, *sources, out=out, classes=classes, top=top, images=images, overwrite=overwrite
+    )
     if not suggestions:
         print_out("Nothing unmarked looks like these classes.")
         return

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rarebox.commands.findings import report_findings, why_not_found
 from rarebox.config.model_card import read_card
-from rarebox.config.out_dir import fingerprint_run, is_finished
+from rarebox.config.out_dir import fingerprint_run, model_out
 from rarebox.config.settings import settings_from
 from rarebox.data.loading.training_data import load_training_data
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath, flattened
-from rarebox.progress import log
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Learned:
     boxes: int  # given now
     earlier_boxes: int  # 0 for a new class
     nearest: str | None  # the earlier class that it is most likely to be confused with
+    total_boxes: int  # a box that the model had already counts once
+    failure: str | None  # if the model finds none of these boxes, the likely cause
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Added:
     model: Path
     classes: dict[str, Learned]
     corrections: int  # images without boxes
+    rejections: int  # suggested boxes that a person deleted
 
     def __fspath__(self) -> str:
         return str(self.model)
@@ -41,6 +44,7 @@ def add(
     images: StrPath | None = None,
     effort: float = 1.0,
     seed: int = 0,
+    overwrite: bool = False,
 ) -> Added:
     """Save as `out` a model that also knows the classes in the data. `model` and its training images are not touched.
 
@@ -49,22 +53,30 @@ def add(
     settings_from({"effort": effort, "seed": seed}, "add")
     model, out = Path(model), Path(out)
     card = read_card(model)
-    if out.resolve().is_relative_to(model.resolve()):
-        raise RareboxError(f"{out}: `add` leaves {model} as it is. Give --out a new folder outside it.")
+    if out.resolve().is_relative_to(model.resolve()) and not (overwrite and out.resolve() == model.resolve()):
+        raise RareboxError(
+            f"{out}: `add` leaves {model} as it is. Give --out a new folder outside it, or add --overwrite."
+        )
     dataset = load_training_data(data, images, card.classes)
-    corrections = sum(not sample.labels for sample in dataset.samples)
+    corrections = sum(not sample.labels and bool(sample.labelled) for sample in dataset.samples)
+    rejections = sum(len(sample.rejected) for sample in dataset.samples)
     # An image whose boxes were all dropped as faulty is no correction: its objects are still there.
-    if not dataset.classes and (not corrections or any(problem.lost for problem in dataset.problems)):
+    if not dataset.classes and (not corrections + rejections or any(problem.lost for problem in dataset.problems)):
         raise RareboxError(
             f"{', '.join(map(str, flattened(data)))}: no usable box or image, so there is nothing to add."
         )
     fingerprint = fingerprint_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset)
-    if is_finished(out, fingerprint):
-        log.info(f"{out}: this run is finished already.")
-    else:
-        from rarebox.training.incremental.learner import add_to_model  # bad input is refused before torch is loaded
+    with model_out(out, fingerprint, overwrite=overwrite) as folder:
+        if folder is not None:
+            from rarebox.training.incremental.learner import add_to_model  # bad input is refused before torch is loaded
 
-        add_to_model(model, dataset, out, fingerprint)
-    nearest = read_card(out).nearest
-    learned = {n: Learned(count, card.counts.get(n, 0), nearest[n]) for n, count in dataset.box_counts().items()}
-    return Added(out, learned, corrections)
+            add_to_model(model, dataset, folder, fingerprint)
+    new = read_card(out)
+    report_findings(new, dataset.classes, effort)
+    learned = {
+        name: Learned(
+            count, card.counts.get(name, 0), new.nearest.get(name), new.counts[name], why_not_found(new, name, effort)
+        )
+        for name, count in dataset.box_counts().items()
+    }
+    return Added(out, learned, corrections, rejections)

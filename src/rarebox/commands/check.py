@@ -6,6 +6,7 @@ from pathlib import Path
 from rarebox.data.dataset import Dataset
 from rarebox.data.loading.load import discover_all, read_dataset, read_held_out
 from rarebox.data.loading.problems import rare_losses
+from rarebox.data.look_alikes import partly_marked
 from rarebox.data.statistics import Summary, shared_images, summarise_classes
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath, atomic_file, remove_drafts, require_unused, require_writable
@@ -35,6 +36,7 @@ def check(
     held_out = read_held_out(sources, images=images, open_images=open_images, known_classes=dataset.classes)
     splits = {"train": dataset} | held_out
     problems = [problem for split in splits.values() for problem in split.problems] + shared_images(splits)
+    problems += partly_marked(dataset)
     summary = Summary(len(dataset.samples), summarise_classes(dataset), problems)
     for warning in rare_losses(dataset):
         log.warning(warning)

@@ -1,5 +1,6 @@
 """`rarebox.load`."""
 
+from functools import partial
 from pathlib import Path
 
 from rarebox.config.model_card import read_card
@@ -10,8 +11,11 @@ from rarebox.inference.predictor import Model
 ONNX_SUFFIX = ".onnx"
 
 
-def load(model: StrPath) -> Model:
-    """Open a model folder, or an ONNX file that `export` wrote, which needs no torch. Nothing is downloaded."""
+def load(model: StrPath, *, device: str | None = None) -> Model:
+    """Open a model folder, or an ONNX file that `export` wrote, which needs no torch. Nothing is downloaded.
+
+    `device` is a torch device for a folder, such as "cpu" or "cuda:1". By default it is the best one here.
+    """
     path = Path(model)
     if path.is_file() and path.suffix.lower() == ONNX_SUFFIX:
         require_extra("onnx", f"{path}: an ONNX model", "onnxruntime")
@@ -20,9 +24,12 @@ def load(model: StrPath) -> Model:
         return load_onnx(path)
     read_card(path)  # a wrong path is refused before torch is loaded
     from rarebox.inference.torch_backend import as_model
+    from rarebox.model.device import choose_device
     from rarebox.model.serialization import load_detector
 
-    return as_model(*load_detector(path))
+    loaded = as_model(*load_detector(path), choose_device(device))
+    loaded.path, loaded.reopen = path.resolve(), partial(load, path.resolve(), device=device)
+    return loaded
 
 
 def as_loaded(model: StrPath | Model) -> Model:

@@ -1,12 +1,14 @@
 """`rarebox train`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rarebox.commands.findings import report_findings
 from rarebox.commands.load import load
 from rarebox.config.methods import stages_of
-from rarebox.config.out_dir import fingerprint_run, is_finished
+from rarebox.config.out_dir import fingerprint_run, model_out
 from rarebox.config.settings import read_config, settings_from
 from rarebox.data.dataset import Dataset
 from rarebox.data.loading.load import load_dataset
@@ -44,11 +46,13 @@ def train(
     config: StrPath | Mapping[str, Any] | None = None,
     images: StrPath | None = None,
     tensorboard: bool = False,
+    overwrite: bool = False,
 ) -> Model:
     """Train a detector on the merged sources, save it as the folder `out`, and return it.
 
     An argument that is given wins over `config`, which is a TOML file or a mapping of `Settings` fields. The same
-    call again continues an unfinished run, or returns the finished model.
+    call again continues an unfinished run, or returns the finished model. With `overwrite`, another model in `out`
+    is replaced once this one is complete.
     """
     given: dict[str, Any] = {"preset": preset, "method": method, "effort": effort, "seed": seed}
     given |= {"image_size": image_size, "backbone": backbone and str(backbone)}
@@ -62,10 +66,12 @@ def train(
     log_classes(dataset.box_counts(), len(dataset.samples))
     held_out = None if val is None else _held_out(val, images, dataset)
     fingerprint = fingerprint_run(settings.overrides(), data=dataset, val=held_out)
-    if is_finished(Path(out), fingerprint):
-        log.info(f"{out}: this run is finished already.")
-    else:
-        from rarebox.training.pipeline import train_model  # bad input is refused before torch is loaded
+    with model_out(Path(out), fingerprint, overwrite=overwrite) as folder:
+        if folder is not None:
+            from rarebox.training.pipeline import train_model  # bad input is refused before torch is loaded
 
-        train_model(dataset, held_out, settings, Path(out), fingerprint, tensorboard=tensorboard)
-    return load(out)
+            train_model(dataset, held_out, settings, folder, fingerprint, tensorboard=tensorboard)
+    model = load(out)
+    if os.environ.get("RANK", "0") == "0":
+        report_findings(model.card, model.classes, settings.effort)
+    return model

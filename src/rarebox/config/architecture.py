@@ -9,6 +9,7 @@ from msgspec import Struct
 class _Shared(Struct, frozen=True, kw_only=True, tag_field="family", forbid_unknown_fields=True):
     nms_iou: float = 0.5
     incremental_dim: int = 256  # of the hidden layer of the head that `add` trains
+    extra_logits: int = 0  # of that head, beyond the classes and background. Only migrated models have any.
     has_base_head: bool = False  # Retentive R-CNN's frozen copy of the RoI head
     has_incremental_head: bool = False
 

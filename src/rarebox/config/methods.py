@@ -69,13 +69,14 @@ def stages_of(settings: Settings) -> list[Stage]:
         prior, joint = (replace(stage, margins=settings.margins) for stage in (prior, joint))
     tuning = replace(joint, name="tuning", data=settings.tune_on, trains="last layers", rate=0.05)
     student: Margins = "none" if settings.margins == "none" else "learned"
+    tuning_length = 1.0 if settings.tuning_steps == "auto" else settings.tuning_steps / settings.base_steps()
     before = [base] if start == "base" else []
     decoupled = 0.0, settings.tuning_gradient_scale
     return {
         "digeo": [*before, prior, replace(prior, name="distillation", trains="head", margins=student, distil=True)],
         "prior": [*before, prior],
         "joint": [*before, joint],
-        "tfa": [base, tuning],
+        "tfa": [base, replace(tuning, length=tuning_length)],
         "retentive": [base, replace(tuning, trains="second head", length=0.25, rate=2.5)],
         "defrcn": [
             replace(prior if start == "prior" else base, gradient_scales=(0.0, 0.75)),

@@ -16,7 +16,7 @@ class Migration(NamedTuple):
 
     card: Callable[[Content], Content]
     weights: Callable[[Tensors, Content], Tensors]
-    replay: Callable[[Tensors, Content], Tensors]
+    replay: Callable[[Tensors, Content, Tensors], Tensors]  # the last argument is the weights in today's format
 
 
 _VIT_1 = {
@@ -51,6 +51,8 @@ def _card_1(card: Content) -> Content:
         settings["centres"] = "etf" if is_etf else "cosine" if method in ("tfa", "retentive") else "linear"
     architecture = (_RCNN_1 if settings["preset"] == "paper" else _VIT_1) | {"nms_iou": 0.5, "incremental_dim": 256}
     defaults = {} if was_added_to else _DEFAULTS_1 | _PRESET_DEFAULTS_1[settings["preset"]]
+    extra_logits = (card["trained_classes"] + len(card["added"]) + 2 - len(card["classes"])) * was_added_to
+    architecture |= {"extra_logits": extra_logits}
     return card | {
         "settings": settings | {"tile": card["settings"]["tile"] or 0},
         "architecture": architecture | {"has_base_head": method == "retentive", "has_incremental_head": was_added_to},
@@ -65,24 +67,66 @@ def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:
     return tensors
 
 
-def _weights_1(weights: Tensors, _: Content) -> Tensors:
+def _weights_1(weights: Tensors, card: Content) -> Tensors:
     names = {"addition.finder.": "proposer.novel.", "addition.": "incremental_head.", "retained.": "base_head."}
     names |= {".reduction.": ".projection.", ".classifier.unknown": ".classifier.unseen_mask"}
-    return {name: tensor for name, tensor in _renamed(weights, names).items() if ".patch_embed.norm." not in name}
+    weights = {name: tensor for name, tensor in _renamed(weights, names).items() if ".patch_embed.norm." not in name}
+    if (centre := weights.get("incremental_head.centre")) is None:
+        return weights
+    # The logits were: the trained classes, the added ones, a false positive of any class, "no added class", background.
+    trained, added = card["trained_classes"], len(card["added"])
+    columns, veto_all = (
+        centre.new_zeros(trained + added + 3, len(card["classes"])),
+        centre.new_zeros(trained + added + 3),
+    )
+    columns[trained:-3], veto_all[-3] = weights["incremental_head.columns"], 1
+    new = {"columns": columns, "veto_all": veto_all, "veto.weight": centre.new_zeros(trained, len(centre))}
+    new["veto.bias"] = centre.new_full((trained,), -20.0)
+    return weights | {f"incremental_head.{name}": tensor for name, tensor in new.items()}
 
 
-def _replay_1(replay: Tensors, card: Content) -> Tensors:
+def _exemplar_1(old: Tensors, class_of: Any, card: Content, weights: Tensors) -> Tensors:
+    """Format 1 kept the proposer's tokens. They become the smallest features that project to them."""
+    mean, matrix, labels = weights["proposer.projection.mean"], weights["proposer.projection.matrix"], old["labels"]
+    new = {"codes": (old["tokens"].float() @ matrix.pinverse()).unflatten(-1, (4, -1)).half()}
+    new |= {"patch_scale": mean.new_ones(1), "channel_scale": mean.new_ones(1), "channel_mean": mean.view(4, -1)}
+    new |= {
+        "images": labels.new_zeros(1),
+        "marking": labels.new_full((len(card["classes"]),), 0 if len(labels) else 2).char(),
+    }
+    new |= {"boxes": old["boxes"], "labels": class_of[labels], "ignored": old["ignored"]}
+    return new | {"rejected": old["boxes"][:0], "rejected_labels": labels[:0]}
+
+
+def _replay_1(replay: Tensors, card: Content, weights: Tensors) -> Tensors:
     """Format 1 did not record which image anything came from, so all of it goes under image 0."""
-    names = {"regions.": "rois.", ".overlap": ".gt_iou", ".apart": ".far_from_gt", "example": "exemplar"}
-    replay = _renamed(replay, names)
-    integers, counts = replay["rois.view"], [card["counts"][name] for name in card["classes"]]
-    labels = integers.new_tensor(range(len(counts))).repeat_interleave(integers.new_tensor(counts))
-    return replay | {
-        "rois.image": 0 * integers,
-        "labels.image": 0 * labels,
-        "labels.labels": labels,
-        "labels.boxes": labels.new_zeros(len(labels), 4).float(),
-        **{name.replace("tokens", "images"): integers.new_zeros(1) for name in replay if name.endswith(".tokens")},
+    parts: dict[str, Tensors] = {}
+    for key, tensor in replay.items():
+        parts.setdefault(key.split(".")[0], {})[key.split(".")[1]] = tensor
+    rois, trained = (
+        _renamed(parts.pop("regions"), {"overlap": "gt_iou", "apart": "far_from_gt"}),
+        card["trained_classes"],
+    )
+    old_labels = rois["labels"]
+    class_of = old_labels.new_tensor([*range(trained), *map(card["classes"].index, card["added"]), -1, -1, -1])
+    rois |= {"labels": class_of[old_labels], "image": 0 * old_labels, "rejected": 0 * old_labels - 1}
+    if (is_false := old_labels == -3).any():  # a corrected false positive becomes a rejection of the likeliest class
+        inputs = rois["features"].float()
+        means = inputs.new_zeros(len(class_of), inputs.shape[1]).index_add(0, old_labels % len(class_of), inputs)[
+            :trained
+        ]
+        rois["rejected"][is_false] = (inputs[is_false] @ (means / (means.norm(dim=1, keepdim=True) + 1e-6)).T).argmax(1)
+    counts = old_labels.new_tensor([card["counts"][name] for name in card["classes"]])
+    labels = old_labels.new_tensor(range(len(counts))).repeat_interleave(counts)
+    new = {f"exemplar{n}": _exemplar_1(parts[f"example{n}"], class_of, card, weights) for n in range(len(parts))}
+    new["labels"] = {
+        "image": 0 * labels,
+        "kind": 0 * labels,
+        "labels": labels,
+        "boxes": labels.new_zeros(len(labels), 4).float(),
+    }
+    return {
+        f"{part}.{name}": tensor for part, columns in (new | {"rois": rois}).items() for name, tensor in columns.items()
     }
 
 
@@ -97,9 +141,17 @@ def migrate_card(content: Content) -> Content:
     return content
 
 
-def migrate_tensors(kind: str, tensors: Tensors, content: Content) -> Tensors:
-    """Return the "weights" or the "replay" buffer of the model with that stored card, in today's format."""
+def migrate_weights(weights: Tensors, content: Content) -> Tensors:
+    """Return the weights of the model with that stored card, in today's format."""
     while content["format"] < FORMAT:
         step = MIGRATIONS[content["format"]]
-        tensors, content = getattr(step, kind)(tensors, content), step.card(content)
-    return tensors
+        weights, content = step.weights(weights, content), step.card(content)
+    return weights
+
+
+def migrate_replay(replay: Tensors, content: Content, read_weights: Callable[[], Tensors]) -> Tensors:
+    """Return the replay buffer of the model with that stored card, in today's format."""
+    while content["format"] < FORMAT:
+        step = MIGRATIONS[content["format"]]
+        replay, content = step.replay(replay, content, read_weights()), step.card(content)
+    return replay

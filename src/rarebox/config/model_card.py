@@ -16,12 +16,25 @@ from rarebox.data.dataset import Dataset, is_novel
 from rarebox.data.transforms import ResizeSpec
 from rarebox.errors import RareboxError
 from rarebox.files.parsing import read_json
+from rarebox.files.staging import finish_publishing
 
 CARD_FILE = "model.json"
 LOG_FILE = "log.jsonl"
 GEOMETRY_FILE = "geometry.json"
 UNFINISHED = "unfinished"  # the folder of a run's checkpoints
 DIGEST_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class ClassCheck:
+    """How a model did on some of one class's own training boxes."""
+
+    boxes: int  # that were checked
+    found: int  # of those, at the class's threshold
+    threshold: float  # that training chose, which tells whether --val or the user has set another
+    side: float  # of the median box, in pixels at the working size
+    taken_for: str | None  # another class that scores higher on most of them
+    unmarked: float  # the estimated fraction of its objects that have no box, in the images that label it
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class ModelCard:
     run: dict[str, Any] = field(default_factory=dict)  # the command's fingerprint, to recognise it when it is repeated
     checksums: dict[str, int] = field(default_factory=dict)  # of each tensor file, and of this card
     image_digests: list[str] = field(default_factory=list)  # of the training images, to notice them in test data
+    checks: dict[str, ClassCheck] = field(default_factory=dict)
     untiled: list[str] = field(default_factory=list)  # the classes too large to be looked for in the model's tiles
     architecture: Architecture = field(default_factory=ViTArchitecture)
     format: int = FORMAT
@@ -92,6 +106,7 @@ def parse_card(content: object, where: Path) -> ModelCard:
 
 def read_card(model: Path) -> ModelCard:
     """Return the card of a model folder, or say why the path is not one."""
+    finish_publishing(model)
     if (model / CARD_FILE).is_file():
         return parse_card(read_json(model / CARD_FILE), model / CARD_FILE)
     if (model / UNFINISHED).is_dir():

@@ -50,12 +50,14 @@ class Settings:
     start: Literal["scratch", "base", "prior"] | Auto = "auto"
     tune_on: Literal["balanced", "full", "novel"] = "balanced"
     tuning_gradient_scale: Fraction = 0.001  # defrcn: of the head's gradient into the backbone
+    mosaics: bool = True  # frozen presets: whether rare classes are also shown in mosaics of crops
     infer_unmarked: bool = True  # frozen presets: whether likely unmarked objects become pseudo-labels
 
     # The schedule: of each stage with the paper preset, and of the proposer with the others.
     steps: Annotated[int, Meta(ge=1, le=10**8)] | Auto = "auto"
     rate: Annotated[float, Meta(ge=1e-9, le=1e15)] | Auto = "auto"
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | Auto = "auto"
+    tuning_steps: Annotated[int, Meta(ge=1, le=10**8)] | Auto = "auto"  # paper: of the second stage of tfa
     warmup_steps: Annotated[int, Meta(ge=0, le=10**8)] = 200
     rate_drops: tuple[Fraction, ...] = (0.6, 0.8)
     short_sides: tuple[ShortSide, ShortSide] = (480, 800)  # at an image size of 1333, and in proportion at any other

@@ -1,4 +1,4 @@
-"""Repeat-factor sampling: images of rare classes are seen more often."""
+"""Repeat-factor sampling, by which images of rare classes are seen more often, and how rare a class is."""
 
 import math
 from collections import Counter
@@ -6,6 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+
+FULLY_RARE, COMMON = 10, 60  # boxes
+
+
+def rarity(box_count: int) -> float:
+    """Return how much extra augmentation a class gets: 1 up to ten boxes, and falling smoothly to 0 at sixty."""
+    return min(1.0, max(0.0, math.log(COMMON / box_count) / math.log(COMMON / FULLY_RARE))) if box_count else 0.0
 
 
 def class_repeats(classes_by_image: Sequence[Collection[str]], threshold: float) -> dict[str, float]:
@@ -21,7 +28,7 @@ def repeat_factors(classes_by_image: Sequence[Collection[str]], threshold: float
 
 
 def default_threshold(classes_by_image: Sequence[Collection[str]]) -> float:
-    """Return the share of images that hold the class of an average label, so that rarer classes repeat."""
+    """Return the mean over classes of the fraction of images that hold the class, weighted by those images."""
     images = np.array(list(Counter(name for classes in classes_by_image for name in set(classes)).values()))
     return float((images**2).sum() / max(1, images.sum()) / len(classes_by_image))
 

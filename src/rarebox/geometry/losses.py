@@ -20,6 +20,14 @@ def distillation_targets(targets: Tensor, teacher_logits: Tensor, teacher_margin
     return (targets + (teacher_logits - teacher_margins).softmax(dim=1)) / 2
 
 
+def exclusion_loss(logits: Tensor, excluded: Tensor) -> Tensor:
+    """Return the complementary-label loss: −log of the probability outside each RoI's (R, N) excluded classes.
+
+    It takes no margins, since a rare class's margin would hide its false positives from the loss.
+    """
+    return (logits.logsumexp(dim=1) - logits.masked_fill(excluded, -1e4).logsumexp(dim=1)).mean()
+
+
 def dot_regression_loss(cosines: Tensor, targets: Tensor) -> Tensor:
     """Return half the squared gap between 1 and each feature's cosine with its own centre."""
     return (targets * (cosines - 1).square()).sum(dim=1).mean() / 2

@@ -73,6 +73,7 @@ class Model:
 
     def __init__(self, card: ModelCard, network: Network, batch_size: int = 1) -> None:
         self.card, self.network, self.batch_size = card, network, batch_size
+        self.path: Path | None = None  # of its folder, where `load` opened one
         self.reopen: Callable[[], Model] | None = None  # loads it again
 
     @property

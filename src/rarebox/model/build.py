@@ -94,5 +94,7 @@ def reset_incremental_parts(detector: Detector, card: ModelCard) -> IncrementalH
     """Give the detector an untrained incremental head and novel proposer for the card's added classes."""
     added, dims = [*map(card.classes.index, card.added)], (detector.head.embed_dim, card.architecture.incremental_dim)
     detector.proposer.reset_novel_proposer(bool(added))
-    detector.incremental_head = IncrementalHead(*dims, card.trained_classes, added).to(detector.device)
+    detector.incremental_head = IncrementalHead(
+        *dims, card.trained_classes, len(card.classes), added, card.architecture.extra_logits
+    ).to(detector.device)
     return detector.incremental_head

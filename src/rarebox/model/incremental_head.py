@@ -1,7 +1,6 @@
 """The second RoI head, which `add` trains beside the first without changing it.
 
-B: images. K: RoIs. T: classes that `train` knew. A: classes to which `add` gave boxes. C: all classes.
-Logit layout: [T trained classes, A added classes, hard negative, not an added class, background].
+B: images. K: RoIs. T: classes that `train` knew. C: all classes. N: logits, with background last.
 """
 
 from collections.abc import Sequence
@@ -13,11 +12,7 @@ from torch.nn import functional as F
 
 from rarebox.model.roi_head import Classifier, RoIHead, mlp_trunk
 
-# The last three logits, counted from the end so that they keep their labels as classes are added.
-HARD_NEGATIVE = -3  # a false positive of the trained head
-NOT_ADDED_CLASS = -2
-BACKGROUND = -1
-EXTRA_LOGITS = 3
+NO_VETO = -20.0  # a logit
 
 
 class IncrementalOutput(NamedTuple):
@@ -25,26 +20,34 @@ class IncrementalOutput(NamedTuple):
 
     scores: Tensor  # (B, K, C)
     deltas: Tensor  # (B, K, 1, 4)
-    base_score_scale: Tensor  # (B, K, 1)
+    base_score_scale: Tensor  # (B, K, T)
 
 
 class IncrementalHead(nn.Module):
     """A small head with a simplex ETF over all classes, which is built anew whenever one is added.
 
-    Only its probabilities for the added classes and for hard negatives take effect. They scale down the scores of the
-    trained head, whose softmax never gains a logit.
+    Only the classes to which `add` gave boxes get scores from it. Those scale down the scores of the trained head,
+    whose softmax never gains a logit. A linear veto for each trained class scales down that class's false positives.
     """
 
     centre: Tensor
-    columns: Tensor
+    columns: Tensor  # (N, C) 1 where a logit gives an added class's score
+    veto_all: Tensor  # (N,) 1 for a logit that scales down every trained class, which only migrated models have
 
-    def __init__(self, dim: int, hidden_dim: int, trained: int, added: Sequence[int]) -> None:
+    def __init__(
+        self, dim: int, hidden_dim: int, trained: int, classes: int, added: Sequence[int], extra_logits: int = 0
+    ) -> None:
         super().__init__()
-        self.trained, self.classes = trained, max([trained, *(number + 1 for number in added)])
-        classifier = Classifier(hidden_dim, trained + len(added) + EXTRA_LOGITS - 1, "etf")
-        self.head = RoIHead(mlp_trunk(dim, hidden_dim), hidden_dim, classifier)
+        self.head = RoIHead(
+            mlp_trunk(dim, hidden_dim), hidden_dim, Classifier(hidden_dim, classes + extra_logits, "etf")
+        )
+        self.veto = nn.Linear(dim, trained).requires_grad_(False)
+        self.veto.weight.zero_()
+        self.veto.bias.fill_(NO_VETO)
         self.register_buffer("centre", torch.zeros(dim))
-        self.register_buffer("columns", torch.eye(self.classes)[list(added)])
+        self.register_buffer("columns", torch.zeros(classes + extra_logits + 1, classes))
+        self.register_buffer("veto_all", torch.zeros(len(self.columns)))
+        self.columns[list(added), list(added)] = 1
 
     def normalise(self, embeddings: Tensor) -> Tensor:
         """Return RoI embeddings centred, and scaled to a mean square of 1."""
@@ -52,9 +55,10 @@ class IncrementalHead(nn.Module):
 
     def forward(self, embeddings: Tensor) -> IncrementalOutput:
         """Take the (B, K, D) output of `RoIHead.embed`."""
-        output = self.head(self.normalise(embeddings))
+        inputs = self.normalise(embeddings)
+        output = self.head(inputs)
         probabilities = output.logits.softmax(dim=-1)
-        added, hard_negative = probabilities[..., self.trained : HARD_NEGATIVE], probabilities[..., HARD_NEGATIVE, None]
+        scores = probabilities @ self.columns
         # Cubed, so that a class learned from five boxes takes from a common one only when it is sure.
-        scale = 1 - added.sum(dim=-1, keepdim=True) ** 3 - hard_negative
-        return IncrementalOutput(added @ self.columns, output.deltas, scale.clamp(min=0))
+        left = (1 - scores.sum(dim=-1, keepdim=True) ** 3 - probabilities @ self.veto_all[:, None]).clamp(min=0)
+        return IncrementalOutput(scores, output.deltas, left * (-self.veto(inputs)).sigmoid())

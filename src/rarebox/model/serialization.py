@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from rarebox.config.migrations import migrate_tensors
+from rarebox.config.migrations import migrate_replay, migrate_weights
 from rarebox.config.model_card import CARD_FILE, ModelCard, read_card
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import atomic_file
@@ -21,7 +21,7 @@ from rarebox.model.tensor_file import read_tensors, stored_checksum, write_tenso
 
 TENSOR_FILES = {"weights": "weights.safetensors", "replay": "memory.safetensors"}
 # What gives the weights their meaning. Thresholds are left out, since users may edit them.
-_GUARDED_KEYS = "classes", "added", "trained_classes", "settings", "size", "backbone", "architecture"
+_GUARDED_KEYS = "classes", "added", "trained_classes", "settings", "size", "backbone", "architecture", "untiled"
 
 
 def _card_checksum(content: Mapping[str, Any]) -> int:
@@ -47,7 +47,9 @@ def read_checked(folder: Path, kind: Literal["weights", "replay"]) -> dict[str, 
     tensors = read_tensors(path)
     if stored_checksum(path) != checksums.get(path.name):
         raise RareboxError(f"{path}: belongs to another model than {CARD_FILE}. Restore it from a copy.")
-    return migrate_tensors(kind, tensors, content)
+    if kind == "weights":
+        return migrate_weights(tensors, content)
+    return migrate_replay(tensors, content, lambda: read_checked(folder, "weights"))
 
 
 @default_torch_state()

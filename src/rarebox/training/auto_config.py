@@ -1,19 +1,23 @@
 """Resolves the settings that follow from the data: the image size, the tile size and the number of detections."""
 
 import math
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rarebox.config.methods import centres_of
+from rarebox.config.model_card import ModelCard
 from rarebox.config.presets import PRESETS
 from rarebox.config.settings import SMALLEST_TILE, ResolvedSettings, Settings
 from rarebox.data.dataset import Dataset
 from rarebox.data.transforms import ResizeSpec
 
-WANTED_PATCHES = 2.4  # across a small object
-TILE_BELOW_PATCHES = 1.3
+# Patches across an object: that are wanted, and under which tiles are used. Each for the lower quartile of all boxes,
+# and for the median box of the class with the smallest ones.
+WANTED_PATCHES, CLASS_PATCHES = 2.4, 2.0
+TILE_BELOW_PATCHES, TILE_CLASS_BELOW_PATCHES = 1.3, 0.9
+MIN_PATCHES = 2  # across an image
 DETECTIONS = (100, 600)
 MAX_ENLARGEMENT = {"whole": 3.0, "tile": 1.25}
 SHORT_TO_LONG_SIDE = 800 / 1333  # Faster R-CNN's
@@ -25,25 +29,70 @@ def auto_max_detections(dataset: Dataset) -> int:
     return int(np.clip(1.5 * crowded, *DETECTIONS))
 
 
+class _Sizes(NamedTuple):
+    pixels: float  # the square root of a box's area
+    fraction: float  # that, divided by the long side of its image
+
+
+def _box_sizes(dataset: Dataset) -> tuple[_Sizes, dict[str, _Sizes]]:
+    """Return the lower quartile of all boxes' sizes, and the median of each class's."""
+    by_class: dict[str, list[tuple[float, float]]] = {}
+    for sample in dataset.samples:
+        for name, (x0, y0, x1, y1), crowd, difficult in sample.objects():
+            if not crowd and not difficult:
+                side = math.sqrt((x1 - x0) * (y1 - y0))
+                by_class.setdefault(name, []).append((side, side / max(sample.size_wh)))
+    quartile = _Sizes(*np.quantile([row for rows in by_class.values() for row in rows], 0.25, axis=0).tolist())
+    return quartile, {name: _Sizes(*np.median(rows, axis=0).tolist()) for name, rows in by_class.items()}
+
+
+def _tile_for(pixels: float, across: int, patch: int, dataset: Dataset) -> int:
+    """Return the tile in which objects of that size span WANTED_PATCHES, or 0 if the images are too small to gain."""
+    tile = max(across * pixels / WANTED_PATCHES, across * patch / MAX_ENLARGEMENT["tile"], SMALLEST_TILE)
+    return round(tile) if np.median([max(sample.size_wh) for sample in dataset.samples]) > 1.5 * tile else 0
+
+
 def auto_image_size(settings: Settings, dataset: Dataset, patch: int) -> tuple[int, int]:
-    """Return the image size, and a tile size that is 0 unless small objects would vanish without tiles."""
+    """Return the image size, and a tile size that is 0 unless many objects, or a whole class, would vanish without."""
     long_sides = np.array([max(sample.size_wh) for sample in dataset.samples])
     aspect = float(np.median([min(sample.size_wh) for sample in dataset.samples] / long_sides))
-    sides = [np.sqrt((s.boxes[:, 2:] - s.boxes[:, :2]).prod(axis=1))[~s.ignored] for s in dataset.samples]
-    small_pixels = float(np.quantile(np.concatenate(sides), 0.25))
-    small_fraction = float(np.quantile(np.concatenate([b / n for b, n in zip(sides, long_sides, strict=True)]), 0.25))
-    min_patches, max_patches = PRESETS[settings.preset].patch_budget
-    usual_side = float(np.median(long_sides))
+    (quartile, by_class), (min_patches, max_patches) = _box_sizes(dataset), PRESETS[settings.preset].patch_budget
+    smallest = min(by_class.values(), key=lambda sizes: sizes.fraction)
 
-    across = min(max(WANTED_PATCHES / small_fraction, math.sqrt(min_patches / aspect)), math.sqrt(max_patches / aspect))
-    across = min(across, max(8.0, MAX_ENLARGEMENT["whole"] * usual_side / patch))
-    across = max(2, round(across if settings.image_size == "auto" else settings.image_size / patch))
-    if settings.tile == "auto" and across * small_fraction < TILE_BELOW_PATCHES:
+    wanted = max(WANTED_PATCHES / quartile.fraction, CLASS_PATCHES / smallest.fraction)
+    across = min(max(wanted, math.sqrt(min_patches / aspect)), math.sqrt(max_patches / aspect))
+    across = min(across, max(8.0, MAX_ENLARGEMENT["whole"] * float(np.median(long_sides)) / patch))
+    across = max(MIN_PATCHES, round(across if settings.image_size == "auto" else settings.image_size / patch))
+    limits = (quartile, TILE_BELOW_PATCHES), (smallest, TILE_CLASS_BELOW_PATCHES)
+    if settings.tile == "auto" and (small := [s.pixels for s, limit in limits if across * s.fraction < limit]):
         square = round(math.sqrt(max_patches)) if settings.image_size == "auto" else across
-        fitting = max(square * small_pixels / WANTED_PATCHES, square * patch / MAX_ENLARGEMENT["tile"], SMALLEST_TILE)
-        if usual_side > 1.5 * fitting:
-            return square * patch, round(fitting)
+        if tile := _tile_for(min(small), square, patch, dataset):
+            return square * patch, tile
     return across * patch, 0 if settings.tile == "auto" else settings.tile
+
+
+def untiled_classes(dataset: Dataset, size: ResizeSpec, tile: int) -> list[str]:
+    """Return the classes that the whole image shows well enough, and of which a tile would show only pieces."""
+    by_class = _box_sizes(dataset)[1] if tile else {}
+    across = size.long_side / size.multiple
+    return [n for n, sizes in by_class.items() if across * sizes.fraction > WANTED_PATCHES and sizes.pixels > tile / 2]
+
+
+def with_tiles_for(card: ModelCard, dataset: Dataset) -> ModelCard:
+    """Return the card of a model without tiles with some for those of the dataset's classes that are too small."""
+    size = card.working_size
+    if card.settings["tile"] or not dataset.classes or not PRESETS[card.settings["preset"]].frozen:
+        return replace(card, untiled=[name for name in card.untiled if name not in _too_small(dataset, size)])
+    if not (small := _too_small(dataset, size)):
+        return card
+    tile = _tile_for(min(small.values()), size.long_side // size.multiple, size.multiple, dataset)
+    untiled = [name for name in card.classes if name not in small] if tile else []
+    return replace(card, settings=card.settings | {"tile": tile}, untiled=untiled)
+
+
+def _too_small(dataset: Dataset, size: ResizeSpec) -> dict[str, float]:
+    by_class, across = _box_sizes(dataset)[1] if dataset.classes else {}, size.long_side / size.multiple
+    return {n: by_class[n].pixels for n in dataset.classes if across * by_class[n].fraction < TILE_CLASS_BELOW_PATCHES}
 
 
 def resolve(settings: Settings, dataset: Dataset, size_multiple: int) -> tuple[ResolvedSettings, ResizeSpec]:

@@ -7,33 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 
 from rarebox.config.methods import Stage, stages_of
 from rarebox.config.model_card import GEOMETRY_FILE, ModelCard, digests_of
 from rarebox.config.presets import PRESETS
 from rarebox.config.settings import Settings
 from rarebox.data.dataset import Dataset
+from rarebox.data.sampling import rarity
 from rarebox.evaluation.metrics import as_text, evaluate
 from rarebox.files.atomic import atomic_file
 from rarebox.inference.torch_backend import as_model
 from rarebox.model.build import build_backbone, build_detector
 from rarebox.model.detector import Detector
 from rarebox.model.device import choose_device, default_torch_state, seeded_init
-from rarebox.model.incremental_head import BACKGROUND
 from rarebox.model.pretrained import describe_backbone, weights_path
 from rarebox.model.serialization import save_model
 from rarebox.progress import log
-from rarebox.training.auto_config import resolve
+from rarebox.training.auto_config import resolve, untiled_classes
+from rarebox.training.calibration import calibrated, default_threshold
 from rarebox.training.diagnostics import geometry_of
 from rarebox.training.engine import distributed
 from rarebox.training.engine.checkpoints import open_run_dir
 from rarebox.training.engine.run import Run
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
-from rarebox.training.roi.replay import LabelStore, ReplayBuffer, relabelled
+from rarebox.training.roi.label_store import LabelStore
+from rarebox.training.roi.replay import ReplayBuffer, for_replay
 from rarebox.training.subsets import novel_classes, subset
 from rarebox.training.trainer import Trainer, trainer_for
-from rarebox.training.validation import default_thresholds, detect_sharded, validated_thresholds
+from rarebox.training.validation import detect_sharded, validated_thresholds
 
 
 def init_model(dataset: Dataset, settings: Settings) -> tuple[ModelCard, Detector]:
@@ -46,12 +47,15 @@ def init_model(dataset: Dataset, settings: Settings) -> tuple[ModelCard, Detecto
         card = ModelCard(
             classes=list(dataset.classes),
             counts=dataset.box_counts(),
-            thresholds=default_thresholds(dataset.box_counts(), settings.preset),
+            thresholds={
+                name: default_threshold(count, settings.preset) for name, count in dataset.box_counts().items()
+            },
             settings=json.loads(json.dumps(asdict(resolved))),
             backbone=description,
             size=asdict(size),
             trained_classes=len(dataset.classes),
             image_digests=digests_of(dataset),
+            untiled=untiled_classes(dataset, size, resolved.tile) if settings.tile == "auto" else [],
             architecture=architecture,
         )
         return card, build_detector(card, backbone)
@@ -107,17 +111,24 @@ def train_model(
             trainer = trainer_for(detector.to(device), card, run)
             for stage, criterion in run_stages(trainer, dataset, settings):  # noqa: B007, the last criterion is kept
                 # A frozen preset's stages take seconds, and validating takes a pass of the backbone.
-                if held_out is not None and (stage == stages[-1] or not PRESETS[settings.preset].frozen):
-                    card = _validate(card, detector, held_out, stage.name, run)
+                if held_out is not None and stage != stages[-1] and not PRESETS[settings.preset].frozen:
+                    _validate(card, detector, held_out, stage.name, run)
             rois = trainer.extract_rois(dataset)
+            # With the paper preset each view costs a pass of the network, and only a rare class is likely to be lost.
+            checked = [name for name, count in card.counts.items() if trainer.views or rarity(count)]
+            card = calibrated(card, detector, dataset, trainer.views, checked)
+            if held_out is not None:
+                card = _validate(card, detector, held_out, stages[-1].name, run)
             with distributed.barrier_on_error():
                 if distributed.rank() == 0:
                     geometry = geometry_of(criterion, rois.table, count_classes(dataset, settings), card.classes)
                     with atomic_file(out / GEOMETRY_FILE) as draft:
                         draft.write_text(json.dumps(geometry))
-                    table = rois.reliable(torch.tensor([name in card.novel for name in card.classes]))
-                    table = relabelled(table, torch.tensor([*range(len(card.classes)), BACKGROUND]))
-                    replay = ReplayBuffer(table, LabelStore.of(dataset.samples, card.classes)).bounded()
+                    table, labels = (
+                        for_replay(rois.reliable(), len(card.classes)),
+                        LabelStore.of(dataset.samples, card.classes),
+                    )
+                    replay = ReplayBuffer(table, labels, trainer.views.exemplars(rois.table) if trainer.views else ())
                     architecture = msgspec.structs.replace(card.architecture, has_base_head=bool(detector.base_head))
                     card = replace(card, architecture=architecture, run=dict(fingerprint))
-                    save_model(out, card, detector, replay.tensors())
+                    save_model(out, card, detector, replay.bounded().tensors())

@@ -10,6 +10,7 @@ from rarebox.data.dataset import Dataset
 from rarebox.model.detector import Detector
 from rarebox.training.engine.run import Run
 from rarebox.training.frozen.trainer import FrozenTrainer
+from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.rcnn.trainer import PaperTrainer
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
 from rarebox.training.roi.table import RoIFeatures
@@ -17,6 +18,10 @@ from rarebox.training.roi.table import RoIFeatures
 
 class Trainer(Protocol):
     """Runs the stages of a method on one detector."""
+
+    @property
+    def views(self) -> ViewDataset | None:
+        """The views of the latest RoIs, if their features are cached."""
 
     def train(self, stage: Stage, dataset: Dataset, counts: ClassCounts) -> HeadCriterion:
         """Run one stage on its subset of the data, and return the criterion, which holds the margins."""

@@ -1,12 +1,11 @@
-"""Scores on held-out data, and the thresholds that a model ships with."""
+"""Scores on held-out data, and the thresholds that suit it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 import torch
 
-from rarebox.config.presets import PRESETS
-from rarebox.data.dataset import Dataset, is_novel
+from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.matching import f1_curve
 from rarebox.evaluation.per_class import pair_by_class
@@ -14,9 +13,6 @@ from rarebox.inference.predictor import Model
 from rarebox.progress import track
 from rarebox.training.engine import distributed
 
-BASE_THRESHOLD = 0.35
-NOVEL_THRESHOLD = 0.45
-ONE_BOX_THRESHOLD = 0.21
 MIN_VALIDATION_BOXES = 30  # boxes
 
 
@@ -34,17 +30,6 @@ def detect_sharded(model: Model, dataset: Dataset) -> list[Detections]:
         Detections(part[:, 1:5], part[:, 5], tuple(model.classes[int(n)] for n in part[:, 6]), tuple(model.classes))
         for part in np.split(rows, np.searchsorted(rows[:, 0], np.arange(1, len(dataset.samples))))
     ]
-
-
-def default_thresholds(counts: Mapping[str, int], preset: str) -> dict[str, float]:
-    """Return each class's threshold from its number of boxes. A class of one or two scores its other objects low."""
-
-    def usual(boxes: int) -> float:
-        if not is_novel(boxes):
-            return BASE_THRESHOLD
-        return round(min(NOVEL_THRESHOLD, ONE_BOX_THRESHOLD * boxes**0.5), 2)
-
-    return {name: PRESETS[preset].threshold or usual(boxes) for name, boxes in counts.items()}
 
 
 def validated_thresholds(

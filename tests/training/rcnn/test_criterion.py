@@ -94,7 +94,7 @@ def test_defrcns_gradient_scale_in_tuning_can_be_set():
 @pytest.fixture
 def batches(tmp_path):
     samples = [white_box(tmp_path, (n, 8, 30, 40), size) for n in range(4) for size in ((90, 60), (60, 90))]
-    return Batches(samples, np.ones(8), training_sizes(200, (480, 800)), 5, 2, [], TargetEncoder(["box"], []), seed=0)
+    return Batches(samples, np.ones(8), training_sizes(200, (480, 800)), 5, 2, [], TargetEncoder({"box": 8}), seed=0)
 
 
 def test_boxes_follow_the_flips_and_sizes_of_their_images(batches):
@@ -134,5 +134,7 @@ def test_a_closeup_has_its_object_in_the_middle(tmp_path, box, mirrored):
 def test_a_bounded_sample_takes_the_novel_images_and_every_class():
     samples = [*(sample_of("common") for _ in range(50)), *map(sample_of, ["less"] * 9 + ["rare"] * 5)]
     samples[0] = replace(samples[0], crowd=np.ones(1, dtype=bool))
-    chosen = select_images(Dataset(samples, ("common", "less", "rare")), {"rare"}, max_count=12)
+    chosen = select_images(
+        Dataset(samples, ("common", "less", "rare")), {"common": 0.0, "less": 0.0, "rare": 1.0}, max_count=12
+    )
     assert sorted(sample.labels[0] for sample in chosen) == ["common"] * 4 + ["less"] * 3 + ["rare"] * 5

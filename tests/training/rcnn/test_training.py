@@ -59,7 +59,7 @@ def trainer_with(small, dataset):
 
 def first_step(trainer, stage, dataset):
     """Return the stage's criterion, with the gradients of its first images, and their losses."""
-    data = subset(dataset, stage.data, trainer.encoder.novel, 0)
+    data = subset(dataset, stage.data, ["star"], 0)
     criterion = DetectorCriterion(trainer.detector, stage, ClassCounts.of(data, 10), 16, torch.manual_seed(0)).train()
     trainer.detector.zero_grad()
     losses = criterion(next(trainer.batches(stage, data).from_step(0))[0])

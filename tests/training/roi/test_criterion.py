@@ -70,3 +70,11 @@ def test_tuning_the_last_layers_leaves_the_trunk_alone():
     criterion = HeadCriterion(new_head(), Stage("tuning", trains="last layers"), COUNTS)
     learning = {name for name, weight in criterion.named_parameters() if weight.requires_grad}
     assert learning == {"head.classifier.projector.weight", "head.box.weight", "head.box.bias"}
+
+
+def test_a_rejected_roi_lowers_its_rare_class_whatever_the_margin_and_no_other():
+    head = new_head()
+    head.trunk[0].weight.data.zero_(), head.trunk[0].bias.data.zero_()
+    batch = rois(1, label_log_prior=torch.tensor([[0.0, -math.inf, 0.0]]))
+    terms = HeadCriterion(head, Stage("prior", margins="prior"), COUNTS)(batch)
+    assert terms["exclusion"].item() == pytest.approx(-math.log(2 / 3))

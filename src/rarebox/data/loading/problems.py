@@ -26,6 +26,7 @@ KINDS = {
     "near-duplicate-class": "class names that look like another",
     "not-a-box": "points and lines left out",
     "outside": "boxes outside their image dropped",
+    "partly-marked": "classes that look partly marked",
     "reordered": "boxes with reversed corners reordered",
     "several-pages": "images of which only the first page is used",
     "shared-image": "images in both training and held-out data",

@@ -23,21 +23,16 @@ def _span(low: float, high: float, length: float, limit: int, generator: random.
     return first, first + whole
 
 
-def mosaic(
-    pick: Callable[[], tuple[Sample, int]],
-    scale_of: Callable[[Sample], float],
-    size_wh: tuple[int, int],
-    generator: random.Random,
-) -> View:
-    """Fill a canvas with the boxes that `pick` draws, each with some surroundings, near its image's usual scale."""
+def mosaic(pick: Callable[[], tuple[Sample, int, float]], size_wh: tuple[int, int], generator: random.Random) -> View:
+    """Fill a canvas with boxes and their surroundings. `pick` draws a sample, one of its boxes and a usual scale."""
     gaps = [(0, 0, *size_wh)]
     crops: list[Crop] = []
     for _ in range(ATTEMPTS):
-        sample, number = pick()
-        x0, y0, x1, y1 = sample.boxes[number].tolist()
+        sample, index, usual_scale = pick()
+        x0, y0, x1, y1 = sample.boxes[index].tolist()
         room = {gap: min(gap[2] / (x1 - x0), gap[3] / (y1 - y0)) / 1.1 for gap in gaps}
-        scale = min(scale_of(sample) * math.exp(generator.uniform(*LOG_ZOOM)), max(room.values()))
-        if crops and scale < MIN_ZOOM * scale_of(sample):
+        scale = min(usual_scale * math.exp(generator.uniform(*LOG_ZOOM)), max(room.values()))
+        if crops and scale < MIN_ZOOM * usual_scale:
             continue
         gaps.remove(gap := min((gap for gap in gaps if room[gap] >= scale), key=lambda gap: gap[2] * gap[3]))
         x, y, gap_width, gap_height = gap

@@ -1,7 +1,7 @@
 """Views: the augmented images that the backbone sees. Each is crops on a canvas, labelled without being rendered."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rarebox.data.dataset import Sample
 from rarebox.data.images import open_image
+from rarebox.data.sampling import rarity
 from rarebox.data.transforms import Window, resized, window_size
 
 MIN_VISIBLE_FRACTION = 0.7  # of a cut box, for it to count as an object
@@ -54,16 +55,17 @@ class Crop:
             pixels = np.asarray(image)
         return pixels[:, ::-1] if self.mirrored else pixels
 
-    def placed_boxes(self) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_]]:
-        """Return the sample's boxes on the canvas, which of them are objects, and which are to be ignored."""
+    def place(self, boxes: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """Return boxes of the image as they lie on the canvas, and whether enough of each is shown to learn from."""
         size = np.tile(self.size_wh, 2)
-        whole = (self.sample.boxes - np.tile(self.window[:2], 2)) * size / np.tile(window_size(self.window), 2)
+        whole = (boxes.reshape(-1, 4) - np.tile(self.window[:2], 2)) * size / np.tile(window_size(self.window), 2)
         boxes = whole.clip(0, size)
         whole_area, area = ((b[:, 2:] - b[:, :2]).prod(axis=1) for b in (whole, boxes))
-        counted = (area >= MIN_VISIBLE_FRACTION * whole_area) & (area > self.min_box_side**2) & ~self.sample.ignored
         if self.mirrored:
             boxes[:, [0, 2]] = size[0] - boxes[:, [2, 0]]
-        return boxes + np.tile(self.corner, 2), counted, (area > 0) & ~counted
+        return boxes + np.tile(self.corner, 2), (area >= MIN_VISIBLE_FRACTION * whole_area) & (
+            area > self.min_box_side**2
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,13 +106,20 @@ class View:
         return canvas
 
 
+# What the labels say of one class in one view. In a mosaic the least certain of the crops counts.
+UNLABELLED = 0  # its source does not label the class, or says that only some objects are marked
+PRESUMED = 1  # its source labels the class, and does not say how fully
+COMPLETE = 2  # every object of the class is stated to be marked
+
+
 class Targets(NamedTuple):
-    """The ground truth of a view. G: objects. I: ignored boxes. C: classes."""
+    """The ground truth of a view. G: objects. I: ignored boxes. J: rejected boxes."""
 
     boxes: Tensor  # (G, 4)
     labels: Tensor  # (G,)
     ignored: Tensor  # (I, 4) boxes that are neither object nor background
-    not_exhaustive: Tensor  # (C,) classes of which the view may hold unmarked objects
+    rejected: Tensor  # (J, 4) boxes that a person said are not of one class
+    rejected_labels: Tensor  # (J,) that class
 
     def to(self, device: torch.device) -> "Targets":
         """Return the targets on that device."""
@@ -118,28 +127,36 @@ class Targets(NamedTuple):
 
 
 class TargetEncoder:
-    """Turns a view's labels into `Targets`, with a model's class indices."""
+    """Turns a view's labels into tensors with the class indices of a model that has those box counts. C: classes."""
 
-    def __init__(self, classes: Sequence[str], novel: Collection[str]) -> None:
-        self.class_index = {name: number for number, name in enumerate(classes)}
-        self.novel = frozenset(novel)
-        self.is_novel = torch.tensor([name in self.novel for name in classes])
+    def __init__(self, box_counts: Mapping[str, int]) -> None:
+        self.class_index = {name: index for index, name in enumerate(box_counts)}
+        self.box_counts = torch.tensor([*box_counts.values()], dtype=torch.float)
+        self.rarity = {name: rarity(count) for name, count in box_counts.items()}
 
-    def not_exhaustive_classes(self, view: View) -> Tensor:
-        """Return (C,) flags. Whoever marks a few examples of a class seldom marks every one in those images."""
-        exhaustive = frozenset.intersection(*(crop.sample.labelled for crop in view.crops))
-        if any(not self.novel.isdisjoint(crop.sample.labels) for crop in view.crops):
-            exhaustive -= self.novel
-        flags = torch.ones(len(self.class_index), dtype=torch.bool)
-        flags[[self.class_index[name] for name in exhaustive if name in self.class_index]] = False
-        return flags
+    def marking(self, view: View) -> Tensor:
+        """Return UNLABELLED, PRESUMED or COMPLETE for each of the (C,) classes."""
+        marking = torch.full((len(self.class_index),), UNLABELLED, dtype=torch.int8)
+        for value, field in ((PRESUMED, "labelled"), (COMPLETE, "complete")):
+            names = frozenset.intersection(*(getattr(crop.sample, field) for crop in view.crops))
+            marking[[self.class_index[name] for name in names if name in self.class_index]] = value
+        return marking
 
     def __call__(self, view: View) -> Targets:
-        boxes, counted, ignored = (np.concatenate(p) for p in zip(*map(Crop.placed_boxes, view.crops), strict=True))
-        labels = np.array([self.class_index.get(name, -1) for crop in view.crops for name in crop.sample.labels], int)
-        return Targets(
-            torch.from_numpy(boxes[counted]).float(),
-            torch.from_numpy(labels[counted]),
-            torch.from_numpy(boxes[ignored]).float(),
-            self.not_exhaustive_classes(view),
+        """Return the view's boxes. One of a class that the model does not have is ignored."""
+        boxes, labels, ignored, rejected, rejected_labels = [], [], [], [], []
+        for crop in view.crops:
+            names = [*crop.sample.labels, *(name for name, _ in crop.sample.rejected)]
+            indices = np.array([self.class_index.get(name, -1) for name in names], dtype=int)
+            placed, shown = crop.place(np.array([*crop.sample.boxes, *(box for _, box in crop.sample.rejected)]))
+            is_label, usable = np.arange(len(names)) < len(crop.sample.labels), shown & (indices >= 0)
+            usable[is_label] &= ~crop.sample.ignored
+            boxes.append(placed[usable & is_label])
+            labels.append(indices[usable & is_label])
+            ignored.append(placed[~usable & is_label & (placed[:, 2:] > placed[:, :2]).all(axis=1)])
+            rejected.append(placed[usable & ~is_label])
+            rejected_labels.append(indices[usable & ~is_label])
+        columns = (
+            torch.from_numpy(np.concatenate(parts)) for parts in (boxes, labels, ignored, rejected, rejected_labels)
         )
+        return Targets(*(column.float() if column.is_floating_point() else column for column in columns))

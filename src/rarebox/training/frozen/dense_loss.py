@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from rarebox.model.box_ops import box_wh, generalised_iou, iou
 from rarebox.model.device import mixed_precision
 from rarebox.model.vit.dense_proposer import DenseProposer, cell_centres
-from rarebox.training.augment.views import Targets
 
 IGNORE_PROBE_SCORE = 0.15  # from which a patch may be an unmarked object, and is ignored
 MAX_IGNORED_FRACTION = 0.4  # of the cells outside the boxes
@@ -63,34 +62,31 @@ def object_sums(features: Tensor, boxes: Tensor, labels: Tensor, classes: int, p
     return sums
 
 
-def cell_targets(targets: Targets, probe_score: Tensor, near_only: bool, patch: int) -> Tensor:
-    """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the share of IoU to predict.
+def cell_targets(
+    boxes: Tensor, weights: Tensor, ignored: Tensor, probe_score: Tensor, far_weight: float, patch: int
+) -> Tensor:
+    """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the fraction of IoU to predict.
 
-    `probe_score` is (h, w): how much each patch looks like a class that may be unmarked here. With `near_only`,
-    nothing away from the boxes is background.
+    `weights` is (G, 3): factors on those last three for each box. `probe_score` is (h, w): how much each patch looks
+    like a class that may be unmarked here. `far_weight` is that of background far from every box.
     """
     rows, columns = 2 * probe_score.shape[0], 2 * probe_score.shape[1]
-    cells = assign(targets.boxes, rows, columns, patch / 2)
-    probe_score = F.max_pool2d(
-        F.interpolate(probe_score[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1
-    ).flatten()
+    cells = assign(boxes, rows, columns, patch / 2)
+    score = F.max_pool2d(F.interpolate(probe_score[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1).flatten()
     # A class can colour its whole image, as a texture does, and some background must remain to learn from.
-    ignore_mask = probe_score > probe_score.where(~cells.inside, torch.nan).cpu().nanquantile(
-        1 - MAX_IGNORED_FRACTION
-    ).clamp(min=IGNORE_PROBE_SCORE)
-    background = ~cells.inside & ~ignore_mask & ~assign(targets.ignored, rows, columns, patch / 2).inside
-    if near_only:
-        background &= cells.nearest < NEAR
+    limit = score.where(~cells.inside, torch.nan).cpu().nanquantile(1 - MAX_IGNORED_FRACTION)
+    is_ignored = (score > limit.clamp(min=IGNORE_PROBE_SCORE)) | assign(ignored, rows, columns, patch / 2).inside
+    background = (~cells.inside & ~is_ignored) * torch.where(cells.nearest < NEAR, 1.0, far_weight)
     # A large object counts for more than a small one, but far less than by its area.
     importance = (cells.object_sum(cells.inside.float()) / 16) ** 0.25
-    weights = [
+    on_objects = [
         cells.centre_weights(0.7) * importance,
-        cells.centre_weights(1.5) * importance + background / POSITIVE_WEIGHT,
+        cells.centre_weights(1.5) * importance,
         cells.inside * (-0.3 * cells.off_centre).exp(),
     ]
-    return torch.cat([_with_dummy(targets.boxes)[cells.gt_index], torch.stack(weights, 1)], dim=1).view(
-        rows, columns, 7
-    )
+    values = torch.stack(on_objects, dim=1) * F.pad(weights, (0, 0, 0, 1))[cells.gt_index]
+    values[:, 1] += background / POSITIVE_WEIGHT
+    return torch.cat([_with_dummy(boxes)[cells.gt_index], values], dim=1).view(rows, columns, 7)
 
 
 def quality_focal_loss(logits: Tensor, qualities: Tensor) -> Tensor:

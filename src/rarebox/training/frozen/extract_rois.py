@@ -14,11 +14,12 @@ from rarebox.training.engine.run import seed_of
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.frozen.whitening import fit_roi_whitening
 from rarebox.training.roi.table import (
-    JITTERED_COPIES,
     MAX_ROWS,
+    NOT_REJECTED,
     RoIFeatures,
     RoITable,
     balanced_subsample,
+    jittered_copies,
     label_rois,
     with_gt_boxes,
 )
@@ -37,9 +38,9 @@ def keep_rates(expected: Tensor, max_rows: float) -> Tensor:
 
 def _keep_probabilities(views: ViewDataset) -> Tensor:
     """Return the (C + 1,) chance that an RoI of each class, or of background, is kept."""
-    is_novel = views.encoder.is_novel
-    boxes = torch.bincount(torch.cat([views.encoder(view).labels for view in views.views]), minlength=len(is_novel))
-    objects = boxes * (2.0 + torch.where(is_novel, JITTERED_COPIES["novel"], JITTERED_COPIES["base"]))
+    copies = jittered_copies(views.encoder)
+    boxes = torch.bincount(torch.cat([views.encoder(view).labels for view in views.views]), minlength=len(copies))
+    objects = boxes * (2.0 + copies)
     background = PROPOSALS_KEPT * len(views.views) + boxes.sum()[None].float()
     return torch.cat([keep_rates(objects, 0.6 * MAX_ROWS), keep_rates(background, 0.4 * MAX_ROWS)])
 
@@ -49,7 +50,7 @@ def extract_rois(name: str, detector: ViTDetector, views: ViewDataset) -> RoIFea
     """Return the RoIs of all views: the best proposals, the labelled boxes and jittered copies of those."""
     run, keep_probabilities, local = views.run, _keep_probabilities(views), views.shard_indices()
     device = run.device
-    is_novel = views.encoder.is_novel.to(device)
+    copies = jittered_copies(views.encoder).to(device)
     detector.eval()
 
     def view_rois(index: int, features: Tensor) -> RoITable:
@@ -57,10 +58,11 @@ def extract_rois(name: str, detector: ViTDetector, views: ViewDataset) -> RoIFea
         targets, features = views.encoder(view).to(device), features[None].float()
         count = min(PROPOSALS_KEPT + 2 * len(targets.labels), detector.postprocess.proposals)
         proposals, objectness = detector.proposer.propose(features, view.size_wh[::-1], count)
-        boxes, objectness = with_gt_boxes(proposals[0], objectness[0], targets, is_novel, generator)
+        boxes, objectness = with_gt_boxes(proposals[0], objectness[0], targets, copies, generator)
         means = detector.pooler.means(features, boxes[None])[0]
-        table = label_rois(means, boxes, objectness, targets, view, index).to("cpu")
-        return table[torch.rand(len(table), generator=generator) < keep_probabilities[table.labels]]
+        table = label_rois(means, boxes, objectness, targets, len(copies), view, index).to("cpu")
+        kept = torch.rand(len(table), generator=generator) < keep_probabilities[table.labels]
+        return table[kept | (table.rejected != NOT_REJECTED)]
 
     def chunk(indices: list[int]) -> dict[str, Tensor]:
         found = views.iter_features(indices, "Pooling RoIs", len(local), local.index(indices[0]))
@@ -80,6 +82,6 @@ def extract_rois(name: str, detector: ViTDetector, views: ViewDataset) -> RoIFea
     if not detector.pooler.whitening.is_fitted:
         clear = (table.gt_iou >= 0.6).nonzero()[:, 0]
         clear = clear[balanced_subsample(table.labels[clear], WHITENING_ROWS, torch.Generator().manual_seed(0))]
-        fit_roi_whitening(detector.pooler.whitening, table.features[clear].float(), table.labels[clear], len(is_novel))
+        fit_roi_whitening(detector.pooler.whitening, table.features[clear].float(), table.labels[clear], len(copies))
     whitened = [detector.pooler.whitened(some.to(device)).half() for some in table.features.split(8192)]
-    return RoIFeatures(replace(table, features=torch.cat(whitened)).to(device), views.not_exhaustive)
+    return RoIFeatures(replace(table, features=torch.cat(whitened)).to(device), views.completeness)

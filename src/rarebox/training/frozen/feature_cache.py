@@ -39,7 +39,7 @@ class DiskFeatureCache:
         self.folder, self.limit = cache_dir.cache_folder(), cache_dir.limit_bytes()
         self.started = time.time() - 1
         self.free_bytes = 0  # bytes that may be written before the folder is measured again
-        self.full = False
+        self.read_only = False
         self.paths: dict[tuple, Path] = {}
 
     def read(self, views: Iterable[View]) -> Iterator[Tensor]:
@@ -84,7 +84,7 @@ class DiskFeatureCache:
         return torch.from_numpy(view.render() if pixels is None else pixels)
 
     def _store(self, path: Path, features: Tensor) -> None:
-        if self.full:
+        if self.read_only:
             return
         try:
             if self.free_bytes < features.nbytes:
@@ -96,19 +96,20 @@ class DiskFeatureCache:
             write_tensors(path, {"features": features})
             self.free_bytes -= features.nbytes + 1024
         except RareboxError as error:
-            self.full = True
+            self.read_only = True
             log.warning("Features that the cache cannot take are computed again when needed. %s", error)
 
 
 class _FromCache(nn.Module):
-    def __init__(self, detector: Detector) -> None:
+    def __init__(self, detector: Detector, store: bool) -> None:
         super().__init__()
         self.detector, self.cache = detector, DiskFeatureCache(detector.backbone, choose_device())
+        self.cache.read_only = not store
 
     def forward(self, pixels: Tensor) -> PaddedDetections:
         return self.detector.detect(self.cache.of_pixels(pixels), (pixels.shape[1], pixels.shape[2]))
 
 
-def cached_model(card: ModelCard, detector: Detector) -> Model:
-    """As `as_model`, for images that training has seen or may see: a frozen backbone's features are shared with it."""
-    return as_model(card, _FromCache(detector) if PRESETS[card.settings["preset"]].frozen else detector)
+def cached_model(card: ModelCard, detector: Detector, *, store: bool = True) -> Model:
+    """As `as_model`, but a frozen backbone's features are read from the cache, and with `store` written to it."""
+    return as_model(card, _FromCache(detector, store) if PRESETS[card.settings["preset"]].frozen else detector)

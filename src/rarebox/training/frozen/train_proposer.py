@@ -1,99 +1,101 @@
-"""Trains the dense proposer on cached features."""
+"""Trains the dense proposer on cached features, as positive-unlabelled learning with one round of self-training.
 
-import math
-import random
-from collections.abc import Iterator, Sequence
+In the first steps, nothing that an LDA probe likens to a class is background. Then the half-trained proposer, a copy
+of it that is tuned on the rare classes alone, and two quick heads find the unmarked objects. The other steps train on
+those too, and on the hard background that is left.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rarebox.data.sampling import endless_indices
+from rarebox.model.build import ViTDetector
 from rarebox.model.vit.dense_proposer import DenseProposer
-from rarebox.prefetch import batched
 from rarebox.training.engine import distributed
+from rarebox.training.engine.checkpoints import MemoryStore
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.muon import Muon
-from rarebox.training.engine.run import Run, seed_of
-from rarebox.training.frozen.dense_loss import ProposerCriterion, object_sums
-from rarebox.training.frozen.spill_buffer import SpillBuffer
+from rarebox.training.engine.run import seed_of
+from rarebox.training.frozen.dense_loss import ProposerCriterion
+from rarebox.training.frozen.proposer_data import ProposerData
+from rarebox.training.frozen.pseudo_labels import PseudoLabels, find_pseudo_labels
 from rarebox.training.frozen.view_dataset import ViewDataset
-from rarebox.training.frozen.whitening import fit_lda_probes, fit_token_pca
 
-MAX_VIEWS = 6000  # a process
-SAMPLED_PATCHES = 20_000
-BATCHES_SORTED_TOGETHER = 8
 PROPOSER_WEIGHT_DECAY = 0.1
+FIRST_ROUND = 0.3  # of the steps
+RARE_EMPHASIS = 2  # the extra weight of a rare class's objects in the first round
+SPECIALIST_STEPS, SPECIALIST_BATCH = 0.15, 2  # the steps as a fraction of the proposer's own
 
 
-def _subsample_views(views: ViewDataset) -> list[int]:
-    """Return this process's views, or as many as it can keep at hand, with those of rare classes the likeliest."""
-    indices = views.shard_indices()
-    keys = np.random.default_rng(0).exponential(size=len(indices)) / views.repeats[indices]
-    return sorted(indices[place] for place in np.argsort(keys)[:MAX_VIEWS])
-
-
-def _fit_pca_and_probes(views: ViewDataset, indices: Sequence[int], proposer: DenseProposer) -> dict[str, Tensor]:
-    """Return the proposer's PCA, fitted now if it never was, and an LDA probe for each class."""
-    backbone, device = views.features.backbone, views.run.device
-    patches, sums = [], torch.zeros(len(views.encoder.class_index), backbone.dim + 1, device=device)
-    generator, each = (
-        torch.Generator().manual_seed(0),
-        math.ceil(SAMPLED_PATCHES / distributed.world_size() / len(indices)),
-    )
-    for index, features in views.iter_features(indices, "Computing features"):
-        flat, targets = features.flatten(0, 1), views.encoder(views.views[index]).to(device)
-        patches.append(flat[torch.randperm(len(flat), generator=generator)[:each].to(device)])
-        sums += object_sums(features[:, :, -1], targets.boxes, targets.labels, len(sums), backbone.patch)
-    sampled, sums = distributed.gather(torch.cat(patches)).float(), distributed.gather(sums[None]).sum(dim=0)
-    if not proposer.projection.is_fitted:
-        fit_token_pca(proposer.projection, sampled.flatten(1))
-    probes = fit_lda_probes(sampled[:, -1], sums[:, :-1] / sums[:, -1:].clamp(min=1e-6)) * (sums[:, -1] > 0)
-    return {"probes": distributed.broadcast(probes), **proposer.projection.state_dict()}
-
-
-def optimisers_for(weights: list[nn.Parameter], lr: float) -> list[torch.optim.Optimizer]:
-    """Return Muon for the hidden weight matrices, and AdamW for the other parameters."""
+def optimisers_for(network: nn.Module, lr: float) -> list[torch.optim.Optimizer]:
+    """Return Muon for the hidden weight matrices that learn, and AdamW for the other parameters that do."""
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
     matrices = [weight for weight in weights if weight.dim() > 1 and len(weight) > 8]  # not the output layers
     others = [weight for weight in weights if not any(weight is matrix for matrix in matrices)]
     adam = torch.optim.AdamW(others, betas=(0.9, 0.99), weight_decay=0, fused=True)
     return [adam, Muon(matrices, lr, PROPOSER_WEIGHT_DECAY)] if matrices else [adam]
 
 
-def aspect_grouped_batches(repeats: np.ndarray, is_wide: list[bool], size: int, seed: int) -> Iterator[list[int]]:
-    """Yield batches of indices without end, grouped by aspect ratio so that little of a batch is padding."""
-    shuffler = random.Random(seed)
-    for pool in batched(endless_indices(repeats, seed), BATCHES_SORTED_TOGETHER * size):
-        pool.sort(key=is_wide.__getitem__)
-        yield from shuffler.sample(list(batched(pool, size)), BATCHES_SORTED_TOGETHER)
+def _specialists(
+    network: DenseProposer, data: ProposerData, rarities: Tensor, schedule: Schedule
+) -> list[DenseProposer]:
+    """Return a copy of the proposer tuned on the rare classes alone, if there are both rare and common ones.
+
+    Beside a common object, the proposer tends to give that object's box for a rare one. This copy cannot.
+    """
+    views = data.views
+    if not rarities.any() or rarities[views.encoder.box_counts > 0].all():
+        return []
+    specialist, run = copy.deepcopy(network), replace(views.run, store=MemoryStore())
+    repeats = [1e-3 + float(rarities[views.encoder(views.views[n]).labels].sum().clamp(max=1)) for n in data.indices]
+    places = data.draw(repeats, SPECIALIST_BATCH, seed_of(run.seed, distributed.rank()))
+    steps = max(1, round(SPECIALIST_STEPS * schedule.steps))
+    short = replace(schedule, steps=steps, lr=min(schedule.lr, 2e-3), warmup_steps=min(5, steps // 4))
+    batches = data.batches(places, views.completeness.doubting_all(), rarities)
+    criterion = ProposerCriterion(specialist, run.generator)
+    fit("rare classes", criterion, lambda _: batches, optimisers_for(specialist, short.lr), short, run)
+    return [specialist]
 
 
 def train_proposer(
     name: str,
-    proposer: DenseProposer,
-    trainable: nn.Module,
+    detector: ViTDetector,
+    network: DenseProposer,
     views: ViewDataset,
     schedule: Schedule,
-    batch: int,
-    run: Run,
-) -> None:
-    """Train `trainable`, which is the proposer or a layer of it."""
-    indices = _subsample_views(views)
-    fitted = run.load_or_compute(f"{name} study", lambda: _fit_pca_and_probes(views, indices, proposer))
-    probes = fitted.pop("probes").to(views.run.device)
-    proposer.projection.load_state_dict(fitted)
-    proposer.requires_grad_(False)
-    optimisers = optimisers_for(list(trainable.requires_grad_(True).parameters()), schedule.lr)
-    is_wide = [views.views[index].size_wh[0] > views.views[index].size_wh[1] for index in indices]
-    size, seed = math.ceil(batch / distributed.world_size()), seed_of(run.seed, name, distributed.rank())
+    batch_size: int,
+    teacher_effort: float | None,
+) -> ViewDataset:
+    """Train those parameters of `network` that require gradients. It is the detector's proposer or its novel one.
+
+    Return the views with the evidence of their completeness. Without `teacher_effort` there is no self-training.
+    """
+    run, key, rarities = views.run, f"{name} pseudo-labels", torch.tensor([*views.encoder.rarity.values()])
+    evidence = run.store.load(key) or {}
 
     def batches(first: int) -> Iterator[list[list[dict[str, Tensor]]]]:
-        for index, features in views.iter_features(indices, "Assigning targets"):
-            targets = views.dense_targets(index, features, probes)
-            buffer.append({"tokens": proposer.tokens(features).half(), "targets": targets})
-        drawn = islice(aspect_grouped_batches(views.repeats[indices], is_wide, size, seed), first, None)
-        return ([[buffer[place] for place in places]] for places in drawn)
+        with ProposerData.open(views, detector.proposer) as data:
+            places = data.draw(views.repeats[data.indices], batch_size, seed_of(run.seed, name, distributed.rank()))
+            places, completeness, pseudo = islice(places, first, None), views.completeness, None
+            if teacher_effort:
+                first_round = islice(places, max(0, round(FIRST_ROUND * schedule.steps) - first))
+                yield from data.batches(first_round, completeness.doubting_all(), 1 + RARE_EMPHASIS * rarities)
+                if not evidence:
+                    networks = [network, *_specialists(network, data, rarities, schedule)]
+                    evidence.update(
+                        find_pseudo_labels(detector, networks, views, data.indices, teacher_effort)._asdict()
+                    )
+                    run.store.save(key, evidence)
+                completeness, pseudo = (
+                    replace(completeness, found_ratio=evidence["found_ratio"]),
+                    PseudoLabels(**evidence),
+                )
+            yield from data.batches(places, completeness, 1 + rarities, pseudo)
 
-    with SpillBuffer(views.run.device) as buffer:
-        fit(name, ProposerCriterion(proposer, run.generator), batches, optimisers, schedule, run)
+    fit(name, ProposerCriterion(network, run.generator), batches, optimisers_for(network, schedule.lr), schedule, run)
+    found_ratio = evidence.get("found_ratio", views.completeness.found_ratio)
+    return replace(views, completeness=replace(views.completeness, found_ratio=found_ratio))

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 
 from rarebox.config.methods import Stage, repeat_threshold_of
@@ -10,13 +9,14 @@ from rarebox.config.model_card import ModelCard
 from rarebox.data.dataset import Dataset
 from rarebox.data.sampling import class_repeats, repeat_factors
 from rarebox.model.build import ViTDetector
-from rarebox.training.augment.plan import ViewBudget, plan_views
+from rarebox.training.augment.plan import ViewBudget, ViewPlanner
 from rarebox.training.augment.views import TargetEncoder
 from rarebox.training.engine.loop import Schedule
 from rarebox.training.engine.run import Run
 from rarebox.training.frozen.extract_rois import extract_rois
 from rarebox.training.frozen.feature_cache import DiskFeatureCache
 from rarebox.training.frozen.feature_source import FeatureSource
+from rarebox.training.frozen.proposer_data import fit_projection
 from rarebox.training.frozen.train_proposer import train_proposer
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
@@ -30,49 +30,56 @@ class FrozenTrainer:
     """The `Trainer` of the presets with a frozen ViT. By default its features come from the disk cache."""
 
     def __init__(self, detector: ViTDetector, card: ModelCard, run: Run, features: FeatureSource | None = None) -> None:
-        self.detector, self.settings, self.size, self.run = detector, card.resolved_settings, card.working_size, run
-        self.encoder = TargetEncoder(card.classes, card.novel)
+        self.detector, self.settings, self.run = detector, card.resolved_settings, run
+        self.encoder = TargetEncoder(card.counts)
+        self.planner = ViewPlanner(card.working_size, self.settings.tile or None, self.encoder.rarity, card.untiled)
         self.features = features or DiskFeatureCache(detector.backbone, run.device)
+        self.views: ViewDataset | None = None
         self._latest: tuple[str, RoIFeatures] | None = None  # the next stage often has the same subset of the data
 
     def _budget(self, stage: Stage, dataset: Dataset) -> ViewBudget:
-        fraction, novel = min(1.0, self.settings.effort), self.encoder.novel
+        fraction, rarity = min(1.0, self.settings.effort), self.encoder.rarity
         views = round(VIEWS * fraction)
-        mosaics = round(min(15 * len(novel), 30 + len(dataset.samples) // 20) * fraction)
+        mosaics = (
+            round(min(15 * sum(rarity.values()), 30 + len(dataset.samples) // 20) * fraction) * self.settings.mosaics
+        )
         if stage.data in ("balanced", "novel"):
             return ViewBudget(0, 2, mosaics, 2 * views)
-        with_novel = sum(not novel.isdisjoint(sample.labels) for sample in dataset.samples)
+        rare_images = sum(max((rarity.get(name, 0) for name in s.labels), default=0) for s in dataset.samples)
         spare = max(VIEWS, len(dataset.samples) // 4)
-        return ViewBudget(views, min(4, 1 + spare // max(1, with_novel)), mosaics, 2 * views)
+        return ViewBudget(views, min(4, 1 + int(spare / max(1, rare_images))), mosaics, 2 * views)
 
-    def view_dataset(self, stage: Stage, dataset: Dataset, budget: ViewBudget) -> ViewDataset:
-        """Plan the views of the data, with the stage's repeat factors."""
-        settings = self.settings
-        groups, mosaics = plan_views(dataset, self.encoder.novel, self.size, settings.tile or None, budget)
+    def _plan(self, stage: Stage, dataset: Dataset) -> ViewDataset:
+        """Plan the views of a stage's data, with its repeat factors."""
+        budget = self._budget(stage, dataset)
+        groups, mosaics = self.planner.views(dataset, budget), self.planner.mosaics(dataset, budget.mosaics)
         labels = [group[0].crops[0].sample.labels for group in groups]
-        factors = repeat_factors(labels, repeat_threshold_of(settings, stage, labels))
+        factors = repeat_factors(labels, repeat_threshold_of(self.settings, stage, labels))
         repeats = [factor / len(group) for factor, group in zip(factors, groups, strict=True) for _ in group]
-        # Mosaics are repeats of the rare classes too, so they come and go with resampling.
-        mosaics = mosaics if stage.resample and settings.repeat_threshold != 0 else []
-        views = [view for group in groups for view in group] + mosaics
-        return ViewDataset(views, np.array(repeats + [1.0] * len(mosaics)), self.encoder, self.features, self.run)
+        views, encoder = [view for group in groups for view in group] + mosaics, TargetEncoder(dataset.box_counts())
+        return ViewDataset.of(views, repeats + [1.0] * len(mosaics), encoder, self.features, self.run)
 
-    def _train_proposer(self, stage: Stage, views: ViewDataset) -> None:
-        settings, proposer = self.settings, self.detector.proposer
+    def _train_proposer(self, stage: Stage, views: ViewDataset) -> ViewDataset:
+        settings, proposer, name = self.settings, self.detector.proposer, f"{stage.name} proposer"
         growth = min(8.0, max(0.6, math.sqrt(len(views.views) / VIEWS)))
         steps = settings.base_steps(growth) * settings.effort * stage.length
         schedule = Schedule(max(1, round(steps)), settings.rate, min(30, round(steps / 4)), max_grad_norm=2.0)
-        trainable = self.detector.add_retentive_head() if stage.trains == "second head" else proposer
-        train_proposer(f"{stage.name} proposer", proposer, trainable, views, schedule, settings.batch_size, self.run)
+        fit_projection(name, proposer, views)
+        trains_all = stage.trains == "everything"
+        proposer.requires_grad_(trains_all)
+        if not trains_all:
+            self.detector.add_retentive_head().requires_grad_(True)
+        teacher_effort = min(1.0, settings.effort) if trains_all and settings.infer_unmarked else None
+        return train_proposer(name, self.detector, proposer, views, schedule, settings.batch_size, teacher_effort)
 
     def _rois(self, stage: Stage, dataset: Dataset) -> RoIFeatures:
         """Train the proposer if the stage does, and pool the RoIs of the stage's data."""
         trains_proposer = stage.trains in ("everything", "second head")
         if trains_proposer or self._latest is None or self._latest[0] != stage.data:
-            self._latest, views = None, self.view_dataset(stage, dataset, self._budget(stage, dataset))
+            self._latest, views = None, self._plan(stage, dataset)
             if trains_proposer:
-                self._train_proposer(stage, views)
-            self._latest = stage.data, extract_rois(stage.name, self.detector, views)
+                views = self._train_proposer(stage, views)
+            self.views, self._latest = views, (stage.data, extract_rois(stage.name, self.detector, views))
         return self._latest[1]
 
     def train(self, stage: Stage, dataset: Dataset, counts: ClassCounts) -> HeadCriterion:
@@ -84,8 +91,7 @@ class FrozenTrainer:
         )
         repeats = class_repeats(labels, repeat_threshold_of(self.settings, stage, labels))
         weights = boxes * torch.tensor([repeats.get(name, 1.0) for name in dataset.classes])
-        table, not_exhaustive = rois.reliable(self.encoder.is_novel), rois.not_exhaustive & (boxes > 0)
-        sampler = RoISampler.of(table, weights, not_exhaustive, infer=self.settings.infer_unmarked)
+        sampler = RoISampler.of(rois.reliable(), weights, rois.completeness, infer=self.settings.infer_unmarked)
         criterion = HeadCriterion(self.detector.head, stage, counts, self.run.generator, self.detector.base_head)
         train_head(stage.name, criterion, sampler, head_steps(len(weights), self.settings.effort), self.run)
         return criterion

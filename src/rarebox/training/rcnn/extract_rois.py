@@ -1,7 +1,7 @@
 """Extracts Faster R-CNN's RoI embeddings from a sample of the images, for the replay buffer. K: proposals."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -13,27 +13,36 @@ from rarebox.model.box_ops import clip_boxes, pairwise_iou
 from rarebox.model.build import FasterRCNN
 from rarebox.prefetch import prefetched
 from rarebox.progress import track
-from rarebox.training.augment.plan import ViewBudget, plan_views
+from rarebox.training.augment.plan import ViewBudget, ViewPlanner
 from rarebox.training.augment.views import TargetEncoder, Targets, View
 from rarebox.training.engine import distributed
-from rarebox.training.roi.table import MAX_ROWS, OBJECT_IOU, RoIFeatures, RoITable, label_rois, with_gt_boxes
+from rarebox.training.roi.completeness import Completeness
+from rarebox.training.roi.table import (
+    MAX_ROWS,
+    OBJECT_IOU,
+    RoIFeatures,
+    RoITable,
+    jittered_copies,
+    label_rois,
+    with_gt_boxes,
+)
 
 MAX_IMAGES = 1000
-BUDGET = ViewBudget(views=0, novel_views=4, mosaics=0, tiles=0)
+BUDGET = ViewBudget(views=0, rare_views=4, mosaics=0, tiles=0)
 BEST_PROPOSALS, OTHER_PROPOSALS = 32, 32  # a view, beside those on an object
 MAX_HARD_NEGATIVES = 200
 ROIS_AT_ONCE = 1000
 
 
-def select_images(dataset: Dataset, novel: Collection[str], max_count: int = MAX_IMAGES) -> list[Sample]:
-    """Return images of novel classes and one of every class, and then others, so that the classes fill up evenly."""
+def select_images(dataset: Dataset, rarity: Mapping[str, float], max_count: int = MAX_IMAGES) -> list[Sample]:
+    """Return an image of every class, those of rare classes, and then others, so that the classes fill up evenly."""
     seen: Counter[str | None] = Counter()
 
-    def turn(sample: Sample) -> tuple[bool, int]:
+    def turn(sample: Sample) -> tuple[bool, float]:
         names: set[str | None] = {name for name, _, crowd, hard in sample.objects() if not crowd and not hard} or {None}
         earlier = min(seen[name] for name in names)
         seen.update(names)
-        return earlier > 0 and names.isdisjoint(novel), earlier
+        return earlier > 0, earlier * (1 - max(rarity.get(name or "", 0) for name in names))
 
     return sorted(dataset.samples, key=turn)[:max_count]
 
@@ -51,11 +60,10 @@ def extract_rois(
 ) -> RoIFeatures:
     """Return the labelled RoIs of all processes' views. The detector does not change."""
     device = detector.eval().device
-    groups, _ = plan_views(
-        replace(dataset, samples=select_images(dataset, encoder.novel)), encoder.novel, size, None, BUDGET
-    )
+    some = replace(dataset, samples=select_images(dataset, encoder.rarity))
+    groups = ViewPlanner(size, None, encoder.rarity).views(some, BUDGET)
     views = [view for group in groups for view in group]
-    generator, is_novel = torch.Generator().manual_seed(seed), encoder.is_novel.to(device)
+    generator, copies = torch.Generator().manual_seed(seed), jittered_copies(encoder).to(device)
 
     def view_rois(index: int, pixels: Tensor) -> RoITable:
         view, pyramid = views[index], detector.backbone(pixels[None].to(device))
@@ -65,10 +73,10 @@ def extract_rois(
         if not len(targets.labels):  # then what the head likes best is a false alarm, which `add` is to correct
             scores = detector.head.probabilities(detector.head(detector.pooler(pyramid, proposals[None])[0]).logits)
             kept[(scores.amax(dim=1) * proposals.any(dim=1)).topk(MAX_HARD_NEGATIVES).indices] = True
-        boxes, objectness = with_gt_boxes(proposals[kept], logits[kept].sigmoid(), targets, is_novel, generator)
+        boxes, objectness = with_gt_boxes(proposals[kept], logits[kept].sigmoid(), targets, copies, generator)
         boxes = clip_boxes(boxes, *view.size_wh)
         parts = [detector.head.embed(detector.pooler(pyramid, some[None])[0]) for some in boxes.split(ROIS_AT_ONCE)]
-        return label_rois(torch.cat(parts), boxes, objectness, targets, view, index)
+        return label_rois(torch.cat(parts), boxes, objectness, targets, len(copies), view, index)
 
     # With fewer views than processes, the idle ones look at a view only to learn the table's columns.
     local, tables, max_count = distributed.shard(range(len(views))), [], MAX_ROWS // distributed.world_size()
@@ -79,6 +87,4 @@ def extract_rois(
             tables = [RoITable.concat(tables).capped(max_count, generator)]
     table = RoITable.concat(tables)
     table = table if local else table[table.view < 0]
-    return RoIFeatures(
-        table.gathered().to(device), torch.stack([encoder.not_exhaustive_classes(view) for view in views])
-    )
+    return RoIFeatures(table.gathered().to(device), Completeness.stated(views, encoder))

@@ -53,9 +53,11 @@ def micro_batch_size(detector: FasterRCNN, pixels: int) -> int:
 class PaperTrainer:
     """The `Trainer` of Faster R-CNN, which learns end to end."""
 
+    views = None
+
     def __init__(self, detector: FasterRCNN, card: ModelCard, run: Run) -> None:
         self.detector, self.settings, self.size, self.run = detector, card.resolved_settings, card.working_size, run
-        self.encoder = TargetEncoder(card.classes, card.novel)
+        self.encoder = TargetEncoder(card.counts)
 
     def batches(self, stage: Stage, dataset: Dataset) -> Batches:
         """Return the stage's data loader."""

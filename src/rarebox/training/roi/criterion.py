@@ -18,6 +18,7 @@ from rarebox.model.device import mixed_precision
 from rarebox.model.roi_head import HeadOutput, RoIHead
 
 CONSISTENCY_WEIGHT = 0.1
+EXCLUDED_BELOW = 0.1  # the probability under which an unmarked RoI is trained not to be a class
 PSEUDO_LABEL_CONFIDENCE = 0.85  # the probability from which an unmarked RoI trains its class
 
 
@@ -29,9 +30,9 @@ class RoIBatch:
     labels: Tensor  # (R,)
     deltas: Tensor  # (R, 4) that lead to the labelled box
     regress: Tensor  # (R,) 1 where those count, else 0
-    # (R, N) log-weights of what each region may be: above 0 for a class left unmarked, -inf for what it cannot be.
+    # (R, N) log-weights of what each RoI may be: above 0 for a class left unmarked, -inf for what it cannot be.
     label_log_prior: Tensor | None = None
-    clean_features: Tensor | None = None  # the features before augmentation, by which those rois are judged
+    clean_features: Tensor | None = None  # the features before augmentation, by which pseudo-labels are chosen
 
 
 @dataclass(frozen=True)
@@ -93,21 +94,26 @@ class HeadCriterion(nn.Module):
         return self.prior if self.theta is None else adapted_margins(self.prior, self.theta)
 
     @torch.no_grad()
-    def _targets(self, rois: RoIBatch) -> Tensor:
-        """Return (R, N) soft targets: the labels, pseudo-labels for unmarked RoIs, and the teacher's probabilities."""
-        targets = F.one_hot(rois.labels, len(self.prior)).float()
-        if rois.label_log_prior is None and self.teacher is None:
-            return targets
-        logits = (self.teacher or self.head)(
-            rois.features if rois.clean_features is None else rois.clean_features
-        ).logits
-        counted = torch.ones_like(targets[:, :1])
-        if rois.label_log_prior is not None:
-            targets, favoured = (logits - self.prior + rois.label_log_prior).softmax(dim=1), rois.label_log_prior > 0
-            counted = ((targets * favoured).amax(dim=1, keepdim=True) > PSEUDO_LABEL_CONFIDENCE) | ~favoured.any(
-                dim=1, keepdim=True
-            )
-        return counted * (losses.distillation_targets(targets, logits, self.prior) if self.teacher else targets)
+    def _targets(self, rois: RoIBatch) -> tuple[Tensor, Tensor | None]:
+        """Return (R, N) soft targets, and (R, N) flags of the classes that unmarked and rejected RoIs are not.
+
+        The targets are the labels, confident pseudo-labels, and in distillation the teacher's probabilities too.
+        """
+        targets, log_prior = F.one_hot(rois.labels, len(self.prior)).float(), rois.label_log_prior
+        if log_prior is None and self.teacher is None:
+            return targets, None
+        features = rois.features if rois.clean_features is None else rois.clean_features
+        logits, counted, excluded = (self.teacher or self.head)(features).logits, torch.ones_like(targets[:, :1]), None
+        if log_prior is not None:
+            targets, favoured = (logits - self.prior + log_prior).softmax(dim=1), log_prior > 0
+            is_sure = (targets * favoured).amax(dim=1, keepdim=True) > PSEUDO_LABEL_CONFIDENCE
+            counted = is_sure | ~favoured.any(dim=1, keepdim=True)
+            # Only a teacher has had the time to learn from the unmarked objects which of them are of a rare class.
+            unlikely = (targets < EXCLUDED_BELOW) & favoured if self.teacher else torch.zeros_like(favoured)
+            excluded = (unlikely | log_prior.isinf()) & (log_prior.isfinite().sum(dim=1, keepdim=True) > 1)
+        return counted * (
+            losses.distillation_targets(targets, logits, self.prior) if self.teacher else targets
+        ), excluded
 
     def class_loss(self, output: HeadOutput, targets: Tensor) -> Tensor:
         """Return the stage's classification loss against (R, N) soft targets."""
@@ -130,10 +136,13 @@ class HeadCriterion(nn.Module):
         output = self.head(features, self.stage.dropout, self.generator)
         column = rois.labels.clamp(max=output.deltas.shape[1] - 1)
         deltas = output.deltas.gather(1, column[:, None, None].expand(-1, 1, 4))[:, 0]
+        targets, excluded = self._targets(rois)
         terms = {
-            "class": self.class_loss(output, self._targets(rois)),
+            "class": self.class_loss(output, targets),
             "box": ((deltas - rois.deltas).abs().sum(dim=1) * rois.regress).mean(),
         }
+        if excluded is not None:
+            terms["exclusion"] = losses.exclusion_loss(output.logits, excluded)
         if self.head.classifier.kind == "online":
             terms["separation"] = -separation(self.head.classifier.centres)
         if self.base_head is not None:

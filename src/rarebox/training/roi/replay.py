@@ -5,57 +5,22 @@ Everything in it is keyed by `image_id`, so that an image's labels can be replac
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rarebox.data.dataset import Sample
-from rarebox.model.incremental_head import BACKGROUND
-from rarebox.training.augment.views import image_id
-from rarebox.training.roi.table import RoITable, balanced_subsample
+from rarebox.training.roi.exemplars import Exemplar
+from rarebox.training.roi.label_store import LabelStore
+from rarebox.training.roi.table import NOT_REJECTED, RoITable, balanced_subsample
 
-MAX_OBJECTS, MAX_NEAR_NEGATIVES, MAX_FAR_NEGATIVES = 5000, 2000, 3000  # RoIs
-MAX_EXEMPLARS = 48  # or one of each added class, if that is more
-
-
-class LabelStore(NamedTuple):
-    """Every box that a model has learned from. G: boxes."""
-
-    image: Tensor  # (G,) the `image_id`
-    labels: Tensor  # (G,) indices of the model's classes
-    boxes: Tensor  # (G, 4) on the image
-
-    @classmethod
-    def of(cls, samples: Sequence[Sample], classes: Sequence[str]) -> "LabelStore":
-        """Return the samples' boxes, without the crowd and difficult ones."""
-        index, used = {name: n for n, name in enumerate(classes)}, [s.select(~s.ignored) for s in samples]
-        return cls(
-            torch.tensor([key for s in used for key in [image_id(s)] * len(s.labels)], dtype=torch.long),
-            torch.tensor([index[name] for s in used for name in s.labels], dtype=torch.long),
-            torch.from_numpy(np.concatenate([np.zeros((0, 4)), *(s.boxes for s in used)])).float(),
-        )
-
-
-class Exemplar(NamedTuple):
-    """A view that was given to `add`, as the proposer reads it. One without boxes corrects false positives."""
-
-    tokens: Tensor  # (h, w, T) in half precision
-    boxes: Tensor  # (G, 4)
-    labels: Tensor  # (G,) in the incremental head's logit layout
-    ignored: Tensor  # (I, 4)
-    images: Tensor  # the `image_id` of each crop in it
-
-
-def main_classes(exemplars: Sequence[Exemplar]) -> Tensor:
-    """Return each exemplar's commonest label, or BACKGROUND."""
-    return torch.tensor([e.labels.mode().values if len(e.labels) else BACKGROUND for e in exemplars], dtype=torch.long)
+BACKGROUND = -1  # its label here, which stays the same as classes are added
+MAX_OBJECTS, MAX_NEAR_NEGATIVES, MAX_FAR_NEGATIVES, MAX_REJECTED = 5000, 2000, 3000, 2000  # RoIs
+MAX_EXEMPLARS = 40  # from `train`, and as many again from `add`, or one of each added class if that is more
 
 
 @dataclass(frozen=True)
 class ReplayBuffer:
-    """RoI embeddings for the incremental head, labelled in its logit layout, and exemplars for the novel proposer."""
+    """All of a model's labels, a sample of its RoI embeddings, and a few whole views."""
 
     rois: RoITable
     labels: LabelStore
@@ -65,7 +30,7 @@ class ReplayBuffer:
         """Return the buffer as the tensors of its file."""
         parts = {"rois": vars(self.rois), "labels": self.labels._asdict()}
         parts |= {f"exemplar{index}": exemplar._asdict() for index, exemplar in enumerate(self.exemplars)}
-        return {f"{part}.{name}": column for part, columns in parts.items() for name, column in columns.items()}
+        return {f"{part}.{name}": column.clone() for part, columns in parts.items() for name, column in columns.items()}
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "ReplayBuffer":
@@ -77,31 +42,56 @@ class ReplayBuffer:
         rois, labels = RoITable(**parts.pop("rois")), LabelStore(**parts.pop("labels"))
         return cls(rois, labels, [Exemplar(**parts[f"exemplar{index}"]) for index in range(len(parts))])
 
-    def box_counts(self, classes: Sequence[str]) -> dict[str, int]:
-        """Return the number of boxes of each of the model's classes."""
-        return dict(zip(classes, torch.bincount(self.labels.labels, minlength=len(classes)).tolist(), strict=True))
-
-    def without(self, images: Collection[int]) -> "ReplayBuffer":
+    def without(self, images: Collection[int], *, keep_mosaics: bool = False) -> "ReplayBuffer":
         """Return the buffer without anything that came from the images with those ids."""
         ids = torch.tensor(list(images), dtype=torch.long)
-        labels = LabelStore(*(column[~torch.isin(self.labels.image, ids)] for column in self.labels))
-        exemplars = [exemplar for exemplar in self.exemplars if not torch.isin(exemplar.images, ids).any()]
-        return ReplayBuffer(self.rois[~torch.isin(self.rois.image, ids)], labels, exemplars)
+        exemplars = [
+            e for e in self.exemplars if (keep_mosaics and len(e.images) > 1) or not torch.isin(e.images, ids).any()
+        ]
+        rois = self.rois[~torch.isin(self.rois.image, ids)]
+        return ReplayBuffer(rois, self.labels.of_images(images, invert=True), exemplars)
 
-    def bounded(self) -> "ReplayBuffer":
-        """Keep rare classes whole, a balanced sample of the others, and the most object-like background."""
+    def bounded(self, added: Sequence[int] = ()) -> "ReplayBuffer":
+        """Keep rare classes whole, a balanced sample of the others, and the most object-like background.
+
+        The exemplars of the `added` classes have a budget of their own.
+        """
         table, generator = self.rois.to("cpu"), torch.Generator().manual_seed(0)
-        is_background = table.labels == BACKGROUND
-        kept = [table[~is_background][balanced_subsample(table.labels[~is_background], MAX_OBJECTS, generator)]]
-        for rows, max_rows in ((~table.far_from_gt, MAX_NEAR_NEGATIVES), (table.far_from_gt, MAX_FAR_NEGATIVES)):
-            part = table[is_background & rows]
-            priority = part.objectness.square() / torch.empty(len(part)).exponential_(generator=generator)
-            kept.append(part[priority.topk(min(max_rows, len(part))).indices])
-        rois, groups = RoITable.concat(kept), main_classes(self.exemplars)
-        chosen = balanced_subsample(groups, max(MAX_EXEMPLARS, len(groups.unique())), generator).tolist()
-        return ReplayBuffer(replace(rois, view=0 * rois.view), self.labels, [self.exemplars[n] for n in chosen])
+        is_object, is_rejected = table.labels != BACKGROUND, table.rejected != NOT_REJECTED
+        objects, rejected, background = (
+            table[is_object],
+            table[is_rejected & ~is_object],
+            table[~is_object & ~is_rejected],
+        )
+        kept = [
+            objects[balanced_subsample(objects.labels, MAX_OBJECTS, generator)],
+            rejected[balanced_subsample(rejected.rejected, MAX_REJECTED, generator)],
+        ]
+        for rows, max_rows in (
+            (~background.far_from_gt, MAX_NEAR_NEGATIVES),
+            (background.far_from_gt, MAX_FAR_NEGATIVES),
+        ):
+            priority = background.objectness[rows].square() / torch.empty(int(rows.sum())).exponential_(
+                generator=generator
+            )
+            kept.append(background[rows][priority.topk(min(max_rows, len(priority))).indices])
+        rois, groups, chosen = RoITable.concat(kept), main_classes(self.exemplars, added), []
+        for rows in (groups >= 0).nonzero()[:, 0], (groups < 0).nonzero()[:, 0]:
+            chosen += rows[balanced_subsample(groups[rows], max(MAX_EXEMPLARS, len(added)), generator)].tolist()
+        return ReplayBuffer(replace(rois, view=0 * rois.view), self.labels, [self.exemplars[n] for n in sorted(chosen)])
 
 
-def relabelled(table: RoITable, label_map: Tensor) -> RoITable:
-    """Return the table with each label looked up in the map."""
-    return replace(table, labels=label_map.to(table.labels.device)[table.labels])
+def main_class(labels: Tensor, added: Sequence[int]) -> int:
+    """Return the commonest of the added classes among the labels, or -1 if there is none."""
+    labels = labels[torch.isin(labels, torch.tensor(list(added), dtype=torch.long))]
+    return int(labels.mode().values) if len(labels) else -1
+
+
+def main_classes(exemplars: Sequence[Exemplar], added: Sequence[int]) -> Tensor:
+    """Return each exemplar's `main_class`."""
+    return torch.tensor([main_class(exemplar.labels, added) for exemplar in exemplars], dtype=torch.long)
+
+
+def for_replay(table: RoITable, classes: int) -> RoITable:
+    """Return a table whose background is labelled `classes` with that label changed to BACKGROUND, on the CPU."""
+    return replace(table, labels=table.labels.masked_fill(table.labels == classes, BACKGROUND)).to("cpu")

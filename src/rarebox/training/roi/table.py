@@ -5,16 +5,19 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rarebox.model.box_ops import box_wh, encode_deltas, pairwise_ioa, pairwise_iou
-from rarebox.training.augment.views import Targets, View
+from rarebox.training.augment.views import TargetEncoder, Targets, View
 from rarebox.training.engine import distributed
+from rarebox.training.roi.completeness import Completeness
 
 OBJECT_IOU = 0.5
 BACKGROUND_IOU = 0.35
 FAR_IOU, FAR_IOA = 0.3, 0.7
 JITTER = 0.09  # of a box's sides
-JITTERED_COPIES = {"base": 2, "novel": 6}
+JITTERED_COPIES, RARE_JITTERED_COPIES = 2, 6
+NOT_REJECTED = -1
 MAX_ROWS = 100_000
 
 
@@ -30,6 +33,7 @@ class RoITable:
     far_from_gt: Tensor  # (R,) true away from every labelled box, where an unmarked object could be
     view: Tensor  # (R,) the index of its view
     image: Tensor  # (R,) the `image_id` of its image
+    rejected: Tensor  # (R,) a class that it is known not to be, or NOT_REJECTED
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -51,7 +55,7 @@ class RoITable:
         return RoITable(**{name: distributed.gather(column) for name, column in vars(self).items()})
 
     def capped(self, max_rows: int, generator: torch.Generator) -> "RoITable":
-        """Return at max_rows about that many rows, at random. Only the largest classes lose any."""
+        """Return at most about that many rows, at random. Only the largest classes lose any."""
         return self if len(self) <= max_rows else self[balanced_subsample(self.labels, max_rows, generator)]
 
 
@@ -63,59 +67,62 @@ def balanced_subsample(groups: Tensor, max_rows: int, generator: torch.Generator
     return shuffled[order][place_in_group.sort(stable=True).indices[:max_rows]].sort().values.to(groups.device)
 
 
+def jittered_copies(encoder: TargetEncoder) -> Tensor:
+    """Return how many jittered copies a box of each of the (C,) classes gets."""
+    rarities = torch.tensor([*encoder.rarity.values()])
+    return (JITTERED_COPIES + rarities * (RARE_JITTERED_COPIES - JITTERED_COPIES)).round().long()
+
+
 def with_gt_boxes(
-    proposals: Tensor, objectness: Tensor, targets: Targets, is_novel: Tensor, generator: torch.Generator
+    proposals: Tensor, objectness: Tensor, targets: Targets, copies: Tensor, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Return the proposals, then the ground-truth boxes and jittered copies of those, and the objectness of all."""
-    copies = torch.where(is_novel[targets.labels], JITTERED_COPIES["novel"], JITTERED_COPIES["base"])
-    jittered = targets.boxes.repeat_interleave(copies, dim=0)
+    """Return the proposals, then the labelled and rejected boxes and jittered copies, and the objectness of all."""
+    given, labels = torch.cat([targets.boxes, targets.rejected]), torch.cat([targets.labels, targets.rejected_labels])
+    jittered = given.repeat_interleave(copies[labels], dim=0)
     noise = torch.randn(jittered.shape, generator=generator).to(jittered.device)
-    boxes = torch.cat([proposals, targets.boxes, jittered + JITTER * noise * box_wh(jittered).repeat(1, 2)])
+    boxes = torch.cat([proposals, given, jittered + JITTER * noise * box_wh(jittered).repeat(1, 2)])
     return boxes, torch.cat([objectness, objectness.new_full((len(boxes) - len(proposals),), -1)])
 
 
+def best_match(boxes: Tensor, gt: Tensor, labels: Tensor, default: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each box's highest IoU, the ground-truth box of that IoU, and its label or, if too low, `default`."""
+    gt, labels = F.pad(gt, (0, 0, 0, 1)), F.pad(labels, (0, 1))
+    iou, nearest = pairwise_iou(boxes, gt).max(dim=1)
+    return iou, gt[nearest], torch.where(iou >= OBJECT_IOU, labels[nearest], default)
+
+
+def largest_ioa(boxes: Tensor, others: Tensor) -> Tensor:
+    """Return the largest fraction of each box that lies inside one of the others, which may be none."""
+    return pairwise_ioa(boxes, F.pad(others, (0, 0, 0, 1))).amax(dim=1)
+
+
 def label_rois(
-    features: Tensor, boxes: Tensor, objectness: Tensor, targets: Targets, view: View, index: int
+    features: Tensor, boxes: Tensor, objectness: Tensor, targets: Targets, classes: int, view: View, index: int
 ) -> RoITable:
     """Match RoIs to the ground truth of view number `index`, and drop those that are neither object nor background."""
-    background, nothing = len(targets.not_exhaustive), boxes.new_zeros(1, 4)
-    gt, ignored = torch.cat([targets.boxes, nothing]), torch.cat([targets.ignored, nothing])
-    gt_iou, nearest = pairwise_iou(boxes, gt).max(dim=1)
-    is_object = gt_iou >= OBJECT_IOU
-    labels = torch.where(is_object, torch.cat([targets.labels, targets.labels.new_zeros(1)])[nearest], background)
-    far_from_gt = (gt_iou < FAR_IOU) & (pairwise_ioa(boxes, gt).amax(dim=1) < FAR_IOA)
-    clear = (gt_iou < BACKGROUND_IOU) & (pairwise_ioa(boxes, ignored).amax(dim=1) < 0.5) & (objectness > 0)
-    deltas = encode_deltas(boxes, gt[nearest]) * is_object[:, None]
-    table = RoITable(
-        features.half(),
-        labels,
-        gt_iou,
-        deltas,
-        objectness,
-        far_from_gt,
-        torch.full_like(labels, index),
-        view.image_ids(boxes),
+    gt_iou, gt, labels = best_match(boxes, targets.boxes, targets.labels, classes)
+    is_object = labels < classes
+    rejected = best_match(boxes, targets.rejected, targets.rejected_labels, NOT_REJECTED)[2]
+    rejected = torch.where(rejected == labels, NOT_REJECTED, rejected)
+    far_from_gt = (gt_iou < FAR_IOU) & (largest_ioa(boxes, targets.boxes) < FAR_IOA)
+    clear = (gt_iou < BACKGROUND_IOU) & (largest_ioa(boxes, targets.ignored) < 0.5) & (objectness > 0)
+    deltas, origin = (
+        encode_deltas(boxes, gt) * is_object[:, None],
+        (torch.full_like(labels, index), view.image_ids(boxes)),
     )
-    return table[is_object | clear]
+    table = RoITable(features.half(), labels, gt_iou, deltas, objectness, far_from_gt, *origin, rejected)
+    return table[is_object | clear | (rejected != NOT_REJECTED)]
 
 
 @dataclass(frozen=True)
 class RoIFeatures:
-    """The RoIs of all of a dataset's views. V: views."""
+    """The RoIs of all of a dataset's views, and how completely those views are marked."""
 
     table: RoITable
-    not_exhaustive: Tensor  # (V, C) classes that may be there, unmarked
+    completeness: Completeness
 
-    def reliable(self, is_novel: Tensor, *, other_background: bool = False) -> RoITable:
-        """Return the table without the background RoIs of `partially_labelled_views` that are far from every box."""
-        partial = partially_labelled_views(self.not_exhaustive, is_novel, other_background=other_background)
-        return self.table[~(self.table.far_from_gt & partial.to(self.table.view.device)[self.table.view])]
-
-
-def partially_labelled_views(not_exhaustive: Tensor, is_novel: Tensor, *, other_background: bool = False) -> Tensor:
-    """Return (V,) flags of the views in which common classes are unmarked, so that their background is unreliable.
-
-    None is flagged if that would leave no background to learn from, as when each source labels its own classes.
-    """
-    common_are_open = (not_exhaustive & ~is_novel).any(dim=1)
-    return common_are_open & (other_background or bool(common_are_open.float().mean() < 0.75))
+    def reliable(self) -> RoITable:
+        """Return the table without the far background of views in which most objects may be unmarked."""
+        weights = self.completeness.background_weights.to(self.table.view.device)[self.table.view]
+        kept = torch.rand(len(weights), generator=torch.Generator().manual_seed(0)).to(weights.device) < weights
+        return self.table[kept | ~self.table.far_from_gt | (self.table.rejected != NOT_REJECTED)]

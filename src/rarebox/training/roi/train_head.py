@@ -12,22 +12,25 @@ from rarebox.geometry.statistics import class_means
 from rarebox.training.engine import distributed
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.run import Run, seed_of
+from rarebox.training.roi.completeness import Completeness
 from rarebox.training.roi.criterion import HeadCriterion, RoIBatch
-from rarebox.training.roi.table import RoITable
+from rarebox.training.roi.table import NOT_REJECTED, RoITable
 
 ROIS_PER_STEP = 256
 HEAD_LR, HEAD_WEIGHT_DECAY = 1.5e-3, 1.0
 NOISE = 0.5
 VARIANCE_TRANSFER_SCALE = 0.8
-# A region away from the labels is background up to the first objectness, and surely some object from the second.
+# An RoI away from the labels is background up to the first objectness, and surely some object from the second.
 OBJECT_LIKE, SURELY_OBJECT = 0.2, 0.5
 UNMARKED_ODDS = 3.0  # log: a class is far commoner than its few marked examples say
 MISSED_ODDS = -1.0  # log: an object of a labelled class may have been overlooked
+REJECTED_HARDNESS = 3.0  # a person's correction weighs as much as that many of the hardest background RoIs
 # The fraction of the steps before pseudo-labels take part. Any sooner, and a rare class can swallow its look-alike.
 LABELS_FIRST = 0.6
 
 
 def head_steps(classes: int, effort: float) -> int:
+    """Return the length of a stage of the head, which grows with the square root of the classes."""
     return max(1, round(400 * effort * math.sqrt(max(1.0, classes / 12))))
 
 
@@ -38,34 +41,34 @@ class RoISampler:
     table: RoITable
     weights: Tensor  # (R,)
     pseudo_candidates: Tensor  # (R,)
-    not_exhaustive: Tensor  # (V, C)
+    completeness: Completeness
 
     @classmethod
-    def of(cls, table: RoITable, class_weights: Tensor, not_exhaustive: Tensor, *, infer: bool) -> "RoISampler":
+    def of(cls, table: RoITable, class_weights: Tensor, completeness: Completeness, *, infer: bool) -> "RoISampler":
         """Share the draws equally between background and objects, and among classes by their (C,) weights."""
-        class_weights, not_exhaustive = class_weights.to(table.labels.device), not_exhaustive.to(table.labels.device)
-        count = len(class_weights)
+        device, count = table.labels.device, len(class_weights)
         is_object, rows = table.labels < count, torch.bincount(table.labels, minlength=count + 1)[:count]
-        class_weights = class_weights * (rows > 0)
+        class_weights = class_weights.to(device) * (rows > 0)
         by_class = F.pad(class_weights / class_weights.sum().clamp(min=1e-9) / rows.clamp(min=1), (0, 1))
-        pseudo_candidates = table.far_from_gt & (table.objectness > OBJECT_LIKE) & not_exhaustive.any(dim=1)[table.view]
-        pseudo_labelled = pseudo_candidates & (table.objectness > SURELY_OBJECT) & infer
-        hardness = table.objectness.clamp(min=0.02).sqrt() * ~is_object * (pseudo_labelled | ~pseudo_candidates)
+        chance = torch.rand(len(table), generator=torch.Generator().manual_seed(1))
+        in_doubt = (chance < completeness.doubt_by_view[table.view.cpu()]).to(device)
+        is_rejected = table.rejected != NOT_REJECTED
+        candidates = table.far_from_gt & (table.objectness > OBJECT_LIKE) & in_doubt & ~is_rejected
+        pseudo_labelled = candidates & (table.objectness > SURELY_OBJECT) & infer
+        hardness = table.objectness.clamp(min=0.02).sqrt() * (pseudo_labelled | ~candidates)
+        hardness = torch.where(is_rejected, REJECTED_HARDNESS, hardness) * ~is_object
         weights = by_class[table.labels] + hardness / hardness.sum().clamp(min=1e-9)
-        return cls(table, weights, pseudo_candidates, not_exhaustive)
-
-    def to(self, device: torch.device) -> "RoISampler":
-        """Return the sampler on that device."""
-        return RoISampler(
-            self.table.to(device), self.weights, self.pseudo_candidates.to(device), self.not_exhaustive.to(device)
-        )
+        return cls(table, weights, candidates, completeness.to(device))
 
     def label_log_prior(self, rows: Tensor) -> Tensor:
-        """Return (R, N) log-weights of what each of those rows may be."""
-        table = self.table
-        odds = F.pad(torch.where(self.not_exhaustive[table.view[rows]], UNMARKED_ODDS, MISSED_ODDS), (0, 1))
-        return torch.where(self.pseudo_candidates[rows, None], odds, -math.inf).scatter(
-            1, table.labels[rows, None], 0.0
+        """Return (R, N) log-weights of what each of those rows may be. A rejected one may be all but one class."""
+        labels, rejected = self.table.labels[rows, None], self.table.rejected[rows, None]
+        doubt, classes = self.completeness.doubt(self.table.view[rows]), self.completeness.marking.shape[1]
+        odds = F.pad(MISSED_ODDS + doubt * (UNMARKED_ODDS - MISSED_ODDS), (0, 1))
+        is_rejected = (rejected != NOT_REJECTED) & (labels == classes)
+        prior = torch.where(is_rejected, odds.clamp(max=0), odds.where(self.pseudo_candidates[rows, None], -math.inf))
+        return prior.masked_fill(torch.arange(classes + 1, device=rows.device) == rejected, -math.inf).scatter(
+            1, labels, 0.0
         )
 
 
@@ -79,7 +82,7 @@ def _draws(weights: Tensor, steps: int, generator: torch.Generator) -> Tensor:
 
 def train_head(name: str, criterion: HeadCriterion, sampler: RoISampler, steps: int, run: Run) -> None:
     """Run one stage of a head's training, with Gaussian noise and intra-class variance transfer as augmentation."""
-    table, classes = sampler.table, sampler.not_exhaustive.shape[1]
+    table, classes = sampler.table, sampler.completeness.marking.shape[1]
     generator, device = torch.Generator().manual_seed(seed_of(run.seed, name)), table.labels.device
     early = 0 if criterion.teacher else round(LABELS_FIRST * steps)
     draws = [

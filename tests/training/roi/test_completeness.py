@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from rarebox.training.augment.views import COMPLETE, PRESUMED, UNLABELLED
+from rarebox.training.frozen.pseudo_labels import choose_pseudo_labels
+from rarebox.training.roi.completeness import Completeness
+from rarebox.training.roi.table import RoITable
+from rarebox.training.roi.train_head import RoISampler
+
+
+def completeness(marking, counts, ratio=0.0):
+    return Completeness(torch.tensor(marking), torch.tensor(counts).float(), torch.full((len(counts),), ratio))
+
+
+def test_a_statement_settles_the_doubt_and_evidence_settles_the_rest():
+    marking = [[UNLABELLED, PRESUMED, COMPLETE]]
+    assert completeness(marking, [500] * 3).doubt(0).tolist() == [1, 0, 0]
+    assert completeness(marking, [500] * 3, ratio=1.0).doubt(0).tolist() == [1, 1, 0]
+
+
+def test_without_evidence_the_doubt_falls_smoothly_with_the_boxes():
+    doubts = completeness([[PRESUMED] * 100], range(1, 101)).doubt(0)
+    assert (doubts[4], doubts[-1]) == (1, 0) and -0.1 < doubts.diff().min() <= doubts.diff().max() <= 0
+
+
+def test_far_background_counts_little_where_common_classes_are_unlabelled_unless_they_are_everywhere():
+    base, shots = [PRESUMED, PRESUMED, UNLABELLED], [UNLABELLED, UNLABELLED, PRESUMED]
+    assert completeness([base] * 3 + [shots], [500, 500, 5]).background_weights.tolist() == pytest.approx(
+        [1, 1, 1, 0], abs=0.01
+    )
+    assert completeness([[UNLABELLED] * 3] * 2, [500, 500, 5]).background_weights.tolist() == [1, 1]
+
+
+def test_pseudo_labels_score_like_the_marked_objects_and_respect_statements():
+    def row(view, probability, unmarked):
+        return [view, 0, 0, 9, 9, 0, probability, 0.8, unmarked]
+
+    rows = torch.tensor(
+        [row(0, 0.5, 0), row(0, 0.5, 0), row(0, 0.48, 1), row(0, 0.25, 1), row(0, 0.1, 1), row(1, 0.5, 1)]
+    )
+    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED], [COMPLETE]]))
+    assert (found.view.tolist(), found.is_sure.tolist(), found.found_ratio.tolist()) == ([0, 0], [True, False], [0.5])
+
+
+@pytest.mark.parametrize("infer", [True, False])
+def test_an_unmarked_object_is_never_background_and_is_pseudo_labelled_only_if_that_is_on(infer):
+    zeros, objectness = torch.zeros(4).long(), torch.tensor([-1, 0.9, 0.05, 0.9])
+    labels, rejected = torch.tensor([0, 2, 2, 2]), torch.tensor([-1, -1, -1, 0])
+    table = RoITable(
+        torch.zeros(4, 2), labels, zeros, torch.zeros(4, 4), objectness, labels == 2, zeros, zeros, rejected
+    )
+    sampler = RoISampler.of(table, torch.ones(2), completeness([[UNLABELLED] * 2], [5, 5]), infer=infer)
+    assert (sampler.weights > 0).tolist() == [True, infer, True, True]
+    may_be = sampler.label_log_prior(torch.arange(4)).isfinite().int().tolist()
+    assert may_be == [[1, 0, 0], [1, 1, 1], [0, 0, 1], [0, 1, 1]]
