@@ -10,6 +10,8 @@ from PIL import Image
 
 import rarebox
 from rarebox import RareboxError
+from rarebox.config.methods import stages_of
+from rarebox.config.settings import settings_from
 from rarebox.data.loading.load import load_dataset
 from rarebox.evaluation.protocols import coco, voc
 from rarebox.evaluation.protocols.common import base_samples
@@ -252,3 +254,9 @@ def test_overwrite_replaces_a_benchmark_only_when_all_the_new_runs_are_done(voc_
     rarebox.benchmark("voc", voc_root, **options)
     assert [call["effort"] for call in trained] == [1, 1, 2, 2] and (out / "data" / "notes.json").exists()
     assert [path.parent.name[:12] for path in out.glob("runs/*/scores.json")] == ["split1-1shot"] * 2
+
+
+def test_tfa_tunes_for_4000_steps_a_shot_on_voc(voc_root, tmp_path, trained):
+    rarebox.benchmark("voc", voc_root, out=tmp_path / "out", shots=[1, 2], preset="paper", method="tfa")
+    asked = [settings_from(call["config"] | {"preset": "paper", "method": "tfa"}) for call in trained]
+    assert [[one.steps * stage.length for stage in stages_of(one)] for one in asked] == [[20_000, 4000], [20_000, 8000]]

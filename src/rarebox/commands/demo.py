@@ -33,6 +33,6 @@ def demo(*, out: StrPath = DEFAULT_FOLDER, overwrite: bool = False) -> Demo:
         with output.staging() as draft:
             write_task(draft / "data", ["disc", "square", "triangle"], "star", scenes=60, tests=24, side=SIDE)
     base, shots, test = (folder / "data" / f"{name}.json" for name in ("base", "shots", "test"))
-    model = train(base, shots, out=folder / "model", image_size=SIDE, effort=0.4)
+    model = train(base, shots, out=folder / "model", image_size=SIDE, effort=0.4, overwrite=overwrite)
     predict(model, test, out=folder / "found", overwrite=overwrite)
     return Demo(eval(model, test), folder / "model", folder / "found" / DRAWN_FOLDER)

@@ -41,6 +41,7 @@ SETTINGS = {
     "min_score": 0.05,
     "max_detections": 100,
 }
+TFA_STEPS_PER_SHOT = 4_000  # FsDet's fine-tuning
 SETTINGS_BY_SHOTS = {2: {"repeat_threshold": 0.05}}
 WHERE_TO_GET = (
     "VOC2007 (trainval and test) and VOC2012 come from http://host.robots.ox.ac.uk/pascal/VOC/, "
@@ -102,6 +103,6 @@ def plan(root: Path, splits: Sequence[int], shot_counts: Sequence[int], seeds: S
             f"split{split}-base.json": partial(base_samples, by_stem.values(), NOVEL[split]),
             f"split{split}-{shots}shot-seed{seed}.json": partial(_shot_samples, drawn, by_stem),
         }
-        settings = SETTINGS | SETTINGS_BY_SHOTS.get(shots, {})
+        settings = SETTINGS | SETTINGS_BY_SHOTS.get(shots, {}) | {"tuning_steps": TFA_STEPS_PER_SHOT * shots}
         tasks.append(BenchmarkSetting(split, shots, seed, NOVEL[split], sources, settings))
     return Plan("voc07", test, tasks)
