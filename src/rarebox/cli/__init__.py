@@ -5,10 +5,11 @@ import gc
 import io
 import os
 import sys
+import warnings
 
 from cyclopts import App
 
-from rarebox.cli import data, evaluation, inference, training
+from rarebox.cli import data, evaluation, inference, label, training
 from rarebox.cli.terminal import print_err, reporting
 from rarebox.errors import RareboxError
 
@@ -17,6 +18,7 @@ def build_app() -> App:
     summary = "One object detector for classes with thousands of boxes and classes with five."
     app = App(name="rarebox", help=summary, suppress_keyboard_interrupt=False)
     commands = [
+        label.label,
         training.demo,
         data.check,
         training.train,
@@ -36,6 +38,7 @@ def build_app() -> App:
 
 def main(arguments: list[str] | None = None) -> None:
     atexit.register(gc.freeze)  # else Python spends a second or more at exit, sweeping torch's modules
+    warnings.filterwarnings("ignore", module="PIL", message=".*decompression bomb")  # files/limits.py has our limit
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,0 +1,47 @@
+"""What labelling needs of a model that learns. This module does not import torch."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from rarebox.detections import Detections
+from rarebox.labelling.annotation import Annotation, Xyxy
+
+# A model scales each class's scores so that proposals from this one on save more work than they make.
+DEFAULT_MIN_SCORE = 0.5
+MIN_PROPOSAL_SCORE = 0.05  # the end of the page's slider
+
+
+class Fit(IntEnum):
+    """How far a model has come with the labels that it was given."""
+
+    BEHIND = 0  # its proposals do not reflect them yet
+    CURRENT = 1  # they do, and more rounds would still improve them
+    CONVERGED = 2
+
+
+class Proposals(NamedTuple):
+    """What a model makes of one image."""
+
+    detections: Detections  # best first, down to low scores
+    usefulness: float  # how much the image's labels would teach, compared with other images
+
+
+class LabellingModel(Protocol):
+    """A model that is called from one thread at a time. An image that cannot be read raises a RareboxError."""
+
+    def prepare(self, path: Path) -> None:
+        """Compute an image's features, which is the slow part of every other call on it."""
+
+    def set_labels(self, path: Path, annotation: Annotation | None) -> None:
+        """Replace an image's labels, or remove them."""
+
+    def fit(self, cancelled: Callable[[], bool]) -> Fit:
+        """Train for about a second from the present weights, or until `cancelled()`."""
+
+    def propose(self, path: Path, cancelled: Callable[[], bool]) -> Proposals | None:
+        """Find the objects in an image, labelled already or not. A long search returns None once `cancelled()`."""
+
+    def snap(self, path: Path, xyxy: Xyxy) -> Xyxy:
+        """Return a rough box fitted to the object in it, or the same box if no object fits."""
