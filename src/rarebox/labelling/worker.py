@@ -15,6 +15,7 @@ from rarebox.progress import log
 SLICE_SECONDS = 1.0
 IDLE_SECONDS = 0.05
 SUGGESTIONS_READY = 2
+STEPS_BEFORE_SHARING = 3
 
 Activity = Literal["starting", "learning", "improving", "searching", "idle", "failed"]
 
@@ -34,6 +35,7 @@ class Worker:
         self.skipped: Collection[str] = ()
         self._open: Sequence[str] = ()
         self._chores = deque([self._explore, self._update, self._improve])
+        self._steps_behind = 0
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rarebox-labelling", daemon=True)
 
@@ -86,10 +88,14 @@ class Worker:
             assistant.train(self._is_wanted)
         if self._look_at(id for id in self._open[:1] if assistant.is_stale(id, assistant.round)):
             return True
-        if assistant.fit == Fit.BEHIND or assistant.has_news:
+        is_behind = assistant.fit == Fit.BEHIND or assistant.has_news
+        self._steps_behind = self._steps_behind + 1 if is_behind else 0
+        # Hundreds of imported images take minutes to learn, and the other images must not wait for all of them.
+        if self._steps_behind % STEPS_BEFORE_SHARING:
             return True
         upcoming = [*assistant.ranked(self.skipped)[: SUGGESTIONS_READY + 1], *self._open[1:]]
-        if self._look_at(id for id in upcoming if assistant.is_stale(id, assistant.reflecting_round)):
+        since = 0 if is_behind else assistant.reflecting_round  # or they would be stale again after every step
+        if self._look_at(id for id in upcoming if assistant.is_stale(id, since)):
             return True
         chores = [] if self.is_sparing else [*self._chores]
         self._chores.rotate(-1)
@@ -97,8 +103,9 @@ class Worker:
             chores.sort(key=lambda chore: chore == self._improve)
         if any(chore() for chore in chores):
             return True
-        self.activity = "idle"
-        return False
+        if not is_behind:
+            self.activity = "idle"
+        return is_behind
 
     def _is_wanted(self) -> bool:
         """Say whether something more urgent than fitting has come up."""
@@ -122,7 +129,7 @@ class Worker:
         return any_done
 
     def _improve(self) -> bool:
-        if self.assistant.fit == Fit.CONVERGED:
+        if self.assistant.fit != Fit.CURRENT:
             return False
         self.activity = "improving"
         self.assistant.train(lambda: self._is_wanted() or self.assistant.has_news)
