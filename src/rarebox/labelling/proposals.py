@@ -10,6 +10,7 @@ from rarebox.evaluation.matching import box_iou
 from rarebox.labelling.annotation import Annotation, xyxy_array
 
 SAME_OBJECT_IOU, DUPLICATE_IOU = 0.5, 0.6
+LABELLED_IOU = 0.4  # lower, because a loose box on an object that has its label is the commonest false proposal
 
 
 def unanswered(found: Detections, annotation: Annotation | None, classes: Collection[str]) -> Detections:
@@ -21,7 +22,7 @@ def unanswered(found: Detections, annotation: Annotation | None, classes: Collec
     wanted = set(() if own.complete else classes) - own.complete_for
     found = found[np.array([label in wanted for label in found.labels], dtype=bool)]
     is_crowd = np.array([box.crowd for box in own.boxes], dtype=bool)
-    labelled = box_iou(found.boxes, xyxy_array(own.boxes), is_crowd) >= SAME_OBJECT_IOU
+    labelled = box_iou(found.boxes, xyxy_array(own.boxes), is_crowd) >= LABELLED_IOU
     same_class = np.array(found.labels, dtype=object)[:, None] == np.array(
         [b.label for b in own.rejected], dtype=object
     )

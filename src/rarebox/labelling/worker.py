@@ -86,8 +86,7 @@ class Worker:
         if assistant.fit == Fit.BEHIND:
             self.activity = "learning"
             assistant.train(self._is_wanted)
-        if self._look_at(id for id in self._open[:1] if assistant.is_stale(id, assistant.round)):
-            return True
+        self._look_at(id for id in self._open[:1] if assistant.is_stale(id, assistant.round))
         is_behind = assistant.fit == Fit.BEHIND or assistant.has_news
         self._steps_behind = self._steps_behind + 1 if is_behind else 0
         # Hundreds of imported images take minutes to learn, and the other images must not wait for all of them.
