@@ -48,7 +48,8 @@ def main(work: Path) -> None:
 
     readme = (CHECKOUT / "README.md").read_text(encoding="utf-8")
     environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "RAREBOX_CACHE": str(work / "cache")}
-    for line in re.findall(r"^rarebox .*", readme, re.MULTILINE):
+    # `rarebox label` serves until it is interrupted, so tests/labelling drives it instead.
+    for line in re.findall(r"^rarebox (?!label).*", readme, re.MULTILINE):
         run("sh", "-c", line, cwd=work, env=environment)
     for program in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
         run(programs / "python", "-c", program, cwd=work, env=environment)

@@ -22,6 +22,7 @@ VARIANTS = {
     "5 background centres": {"background_centres": 5},
     "dot regression": {"method": "prior", "loss": "dot-regression"},
     "unmarked objects left out": {"infer_unmarked": False},
+    "no mosaics": {"mosaics": False},
     "no RFS": {"repeat_threshold": 0.0},
     "joint": {"method": "joint"},
     "acsl": {"method": "acsl"},
@@ -39,7 +40,7 @@ def run_variants(task: Task, seed: int, shots: int, names: list[str], ledger: Le
     for name in names:
         settings = settings_from(VARIANTS[name] | {"seed": seed})
         first = stages_of(settings)[0]
-        kind = first.name, settings.repeat_threshold, settings.infer_unmarked
+        kind = first.name, settings.repeat_threshold, settings.infer_unmarked, settings.mosaics
         store = MemoryStore(shared.get(kind))
         ledger.add(name, task, seed, task.train_and_score(shots, settings, store))
         # The head's own checkpoint has the stage's bare name.

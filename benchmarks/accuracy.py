@@ -20,7 +20,7 @@ def main() -> None:
                     data = [task.base, task.shots(shots, seed)] if shots else [task.base]
                     rarebox.train(data, out=model, preset=options.preset, seed=seed)
                     ledger.add(name, task, seed, task.score(model))
-    ledger.show((*ACCURACY, "bF1", "nF1"))
+    ledger.show((*ACCURACY, "bF1", "nF1", "F1", "best F1"))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """`add` and `suggest`, from a model of base.json alone. Give it the --out of accuracy.py to reuse its models.
 
-Suggestions are judged by the full labels in a task's `original` folder, where it has one.
+Suggestions are judged by a task's full.json, as a person would: the wrong ones are deleted from the LabelMe files.
 """
 
+import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +15,11 @@ from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 import rarebox
 from rarebox.data.dataset import Sample
 from rarebox.data.formats import coco
+from rarebox.data.images import file_digest
 from rarebox.data.loading.load import load_dataset
 from rarebox.evaluation.matching import box_iou
 from rarebox.evaluation.metrics import evaluate
 from rarebox.model.serialization import load_detector
-
-TOP = 20
 
 
 def write(path: Path, samples: Sequence[Sample], classes: Sequence[str]) -> Path:
@@ -42,25 +43,26 @@ def one_by_one(model: Path, samples: Sequence[Sample], classes: Sequence[str], f
 
 
 def hand_back(task: Task, model: Path, shots: Path, folder: Path, seed: int) -> dict[str, float]:
-    """Suggest in the training images, keep the right ones of the top 20 as they are, and add those."""
-    truth = {s.path.resolve(): s for s in load_dataset(task.folder / "original", purpose="all").samples}
-    right: dict[Path, list] = {}
-    top = rarebox.suggest(model, task.base, shots, out=folder / "suggested")[:TOP]
-    for one in top:
-        sample = truth[Path(one.image).resolve()]
-        if box_iou(np.array([one.box]), sample.boxes[np.array(sample.labels) == one.label]).max(initial=0) >= 0.5:
-            right.setdefault(sample.path.resolve(), []).append(one)
-    figures = {"precision": 100 * sum(map(len, right.values())) / TOP}
-    if right:
-        samples = [
-            replace(truth[path], boxes=np.array([s.box for s in own]), labels=tuple(s.label for s in own))
-            for path, own in right.items()
+    """Suggest 20 boxes a class in the training images, delete the wrong ones, and add the folder."""
+    truth = {sample.digest: sample for sample in load_dataset(task.folder / "full.json").samples}
+    shutil.rmtree(folder / "suggested", ignore_errors=True)
+    suggestions, rejected = rarebox.suggest(model, task.base, shots, out=folder / "suggested"), 0
+    for file in (folder / "suggested/images").glob("*.json"):
+        labels = json.loads(file.read_text())
+        sample = truth[file_digest(file.with_name(labels["imagePath"]))]
+        right = [
+            shape
+            for shape in labels["shapes"]
+            if box_iou(
+                np.reshape(shape["points"], (1, 4)), sample.boxes[np.array(sample.labels) == shape["label"]]
+            ).max(initial=0)
+            >= 0.5
         ]
-        classes = sorted({label for sample in samples for label in sample.labels})
-        model = rarebox.add(
-            model, write(folder / "confirmed.json", samples, classes), out=folder / "more", seed=seed
-        ).model
-    return task.score(model) | figures
+        rejected += len(labels["shapes"]) - len(right)
+        file.write_text(json.dumps(labels | {"shapes": right}))
+    if suggestions:
+        model = rarebox.add(model, folder / "suggested", out=folder / "more", seed=seed, overwrite=True).model
+    return task.score(model) | {"precision": 100 * (1 - rejected / max(1, len(suggestions)))}
 
 
 def from_three(task: Task, shots: Path, folder: Path, seed: int) -> dict[str, float]:
@@ -84,6 +86,7 @@ def main() -> None:
     arguments.add_argument("--shots", type=int, default=5)
     arguments.add_argument("--from-three", nargs="*", default=[], metavar="TASK", help="tasks to grow from 3 classes")
     arguments.add_argument("--no-suggest", action="store_true")
+    arguments.add_argument("--one-by-one", action="store_true", help="also add the classes one at a time")
     options = arguments.parse_args()
     ledger = Ledger(options.out / "adding.jsonl")
     for seed in options.seeds:
@@ -94,10 +97,11 @@ def main() -> None:
             ledger.measure("base.json alone", task, seed, task.score, base)
             at_once = rarebox.add(base, shots, out=folder / "at-once", seed=seed).model
             ledger.measure("added at once", task, seed, task.score, at_once)
-            in_turn = one_by_one(base, load_dataset(shots).samples, task.novel, folder, seed)
-            ledger.measure("added one by one", task, seed, task.score, in_turn)
-            if (task.folder / "original").is_dir() and not options.no_suggest:
-                ledger.measure("right suggestions added", task, seed, hand_back, task, at_once, shots, folder, seed)
+            if options.one_by_one:
+                in_turn = one_by_one(base, load_dataset(shots).samples, task.novel, folder, seed)
+                ledger.measure("added one by one", task, seed, task.score, in_turn)
+            if (task.folder / "full.json").is_file() and not options.no_suggest:
+                ledger.measure("suggestions handed back", task, seed, hand_back, task, at_once, shots, folder, seed)
             if task.name in options.from_three:
                 ledger.measure("grown from three classes", task, seed, from_three, task, shots, folder, seed)
     ledger.show((*ACCURACY, "nF1", "precision", "before"))

@@ -59,12 +59,17 @@ class Task:
         return {key: scores["base" if key[0] == "b" else "novel"][key[1:]] for key in ACCURACY}
 
     def f1(self, found: list[Detections], thresholds: dict[str, float]) -> dict[str, float]:
-        """Return F1 at the model's thresholds as a percentage of the best threshold's, for base and novel classes."""
-        shipped, figures = [one.filter(min_score=thresholds) for one in found], {}
-        for key, group in (("bF1", set(self.test.classes) - set(self.novel)), ("nF1", set(self.novel))):
-            paired = (pair_by_class(self.test, part, "coco") for part in (found, shipped))
-            curve, own = (f1_curve([one for name, one in part.items() if name in group])[1] for part in paired)
-            figures[key] = 100 * (own[-1] if len(own) else 0) / max(curve.max(initial=0), 1e-9)
+        """Return F1 at the model's thresholds and at the best single one, and their ratio in each group."""
+        shipped = [one.filter(min_score=thresholds) for one in found]
+        paired, figures = [pair_by_class(self.test, some, "coco", capped=False) for some in (found, shipped)], {}
+        for key, group in (
+            ("b", set(self.test.classes) - set(self.novel)),
+            ("n", set(self.novel)),
+            ("", set(thresholds)),
+        ):
+            curve, own = (f1_curve([one for name, one in some.items() if name in group])[1] for some in paired)
+            reached, best = 100 * (own[-1] if len(own) else 0), 100 * curve.max(initial=0)
+            figures |= {f"{key}F1": 100 * reached / max(best, 1e-9)} if key else {"F1": reached, "best F1": best}
         return figures
 
     def detect(self, card: ModelCard, detector: Detector) -> list[Detections]:

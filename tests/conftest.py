@@ -6,6 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("RAREBOX_SLOW_TESTS"):
+        pytest.skip("RAREBOX_SLOW_TESTS is not set")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """No test touches the user's feature cache. Tests run on the CPU unless they ask for the GPU."""

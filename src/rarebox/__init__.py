@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rarebox.commands.cache import cache
     from rarebox.commands.check import check
     from rarebox.commands.demo import demo
+    from rarebox.commands.edit import edit
     from rarebox.commands.eval import eval
     from rarebox.commands.export import export
     from rarebox.commands.label import label
@@ -31,6 +32,7 @@ __all__ = [
     "cache",
     "check",
     "demo",
+    "edit",
     "eval",
     "export",
     "label",

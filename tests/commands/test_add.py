@@ -78,6 +78,13 @@ def test_images_without_boxes_lower_the_false_alarms_on_them(good_model, scenes,
     assert rarebox.eval(added.model, scenes.test)["base"]["AP50"] > 90
 
 
+def test_validation_data_is_scored_and_a_model_can_be_replaced_in_place(tiny_model, scenes, more, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "m")
+    rarebox.add(model, more / "gear.json", out=model, val=more / "mixed.json", effort=0.02, overwrite=True)
+    assert "gear" in rarebox.load(model).classes
+    assert "gear" in json.loads((model / "log.jsonl").read_text().splitlines()[-1])["val"]["classes"]
+
+
 def test_unusable_data_or_a_damaged_model_writes_nothing(tiny_model, more, tmp_path):
     (tmp_path / "none.json").write_text('{"images": [], "annotations": [], "categories": []}')
     with pytest.raises(RareboxError, match=r"none\.json"):
@@ -154,6 +161,7 @@ def test_suggest_leaves_the_held_out_parts_alone(good_model, tmp_path):
         rarebox.suggest(good_model, tmp_path / "data", out=tmp_path / "t", classes=["yak"])
 
 
+@pytest.mark.slow
 def test_a_model_of_the_paper_preset_takes_a_class_and_corrections(tmp_path, scenes, more, random_backbone):
     config = {"steps": 2, "batch_size": 1, "min_score": 0.0}
     options = {"preset": "paper", "method": "prior", "backbone": random_backbone("test_resnet"), "image_size": 96}

@@ -8,6 +8,7 @@ import pytest
 import rarebox
 from rarebox import RareboxError
 from rarebox.cli import main
+from rarebox.commands.findings import advice
 from rarebox.data.synthetic import write_scenes
 from rarebox.model import pretrained as hub
 from rarebox.output.figures import read_geometry
@@ -17,6 +18,17 @@ def test_a_model_learns_common_and_rare_shapes(good_model, scenes):
     scores = rarebox.eval(good_model, scenes.test)
     assert scores["base"]["AP50"] > 90
     assert scores["novel"]["AP50"] > 80
+
+
+def test_each_class_gets_an_estimate_and_a_rare_one_gets_advice(good_model):
+    card = rarebox.load(good_model).card
+    assert all(check.estimated_ap50 > 70 for check in card.checks.values())
+    assert "more boxes" in advice(card, "star")
+
+
+def test_any_size_that_train_picks_gives_a_model_that_loads(tmp_path, scenes, tiny):
+    model = rarebox.train(scenes.shots, out=tmp_path / "m", **tiny | {"image_size": 34, "effort": 0.01})
+    assert model.card.settings["image_size"] == 32 and model.detect(scenes.test.parent / "test/test-000.png")
 
 
 def test_the_folder_describes_the_model(tiny_model):
@@ -58,7 +70,9 @@ def test_validation_is_logged_and_background_images_train(tmp_path, scenes, tiny
     model = rarebox.train([scenes.base, empty], out=tmp_path / "m", val=scenes.test, tensorboard=True, **tiny)
     assert model.card.novel == []
     last = json.loads((tmp_path / "m/log.jsonl").read_text().splitlines()[-1])
-    assert last["val"]["classes"]["disc"] == pytest.approx(rarebox.eval(model, scenes.test)["classes"]["disc"])
+    assert last["val"]["classes"]["disc"]["AP"] == pytest.approx(
+        rarebox.eval(model, scenes.test)["classes"]["disc"]["AP"]
+    )
     assert b"prior/class" in next((tmp_path / "m/tensorboard").iterdir()).read_bytes()
 
 
@@ -70,12 +84,15 @@ def test_validation_on_the_training_images_is_refused(tmp_path, scenes, tiny):
 @pytest.mark.parametrize(
     "config",
     [
-        {"method": "joint", "centres": "online", "background_centres": 3},
+        pytest.param({"method": "joint", "centres": "online", "background_centres": 3}, marks=pytest.mark.slow),
         {"method": "tfa"},
-        {"method": "retentive"},
-        {"method": "acsl"},
-        {"method": "prior", "centres": "iterative", "learned_background": True, "shared_feature": True},
-        {"start": "base", "loss": "dot-regression", "repeat_threshold": 0},
+        pytest.param({"method": "retentive"}, marks=pytest.mark.slow),
+        pytest.param({"method": "acsl"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"method": "prior", "centres": "iterative", "learned_background": True, "shared_feature": True},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"start": "base", "loss": "dot-regression", "repeat_threshold": 0}, marks=pytest.mark.slow),
     ],
     ids=lambda config: "-".join(map(str, config.values())),
 )

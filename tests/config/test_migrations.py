@@ -46,4 +46,5 @@ def test_train_recognises_its_own_command_in_a_card_of_format_1():
     card = json.loads((RELEASED / "model/model.json").read_text())
     given = {"backbone": "random-vit", "image_size": 64, "effort": 0.04, "steps": 2000}
     card["run"] = card["settings"] | {"max_detections": None, "data": "digest", "val": None}
+    assert migrate_card(card)["settings"]["max_detections"] == 2000
     assert migrate_card(card)["run"] == settings_from(given).overrides() | {"data": "digest"}

@@ -30,7 +30,7 @@ def test_deltas_have_the_paper_s_weights_and_lead_to_the_box():
 def test_suppression_is_greedy_nms_within_each_class(seed):
     boxes, scores = random_boxes(200, seed), torch.rand(200, 3, generator=torch.Generator().manual_seed(seed))
     found = top_candidates(boxes[None, :, None], scores[None], 600)
-    kept = batched_nms(found, found.scores, PostprocessConfig(200, 600, 0.5, 0, 0.05, 600)).scores[0]
+    kept = batched_nms(found, found.scores, PostprocessConfig(200, 600, 0.5, 0, 0.05, 600), 600).scores[0]
     flat = scores.flatten()
     expected = flat[torchvision.ops.batched_nms(boxes.repeat_interleave(3, 0), flat, torch.arange(600) % 3, 0.5)]
     assert torch.equal(kept[kept > 0], expected[expected >= 0.05])
@@ -39,5 +39,5 @@ def test_suppression_is_greedy_nms_within_each_class(seed):
 def test_a_fragment_inside_a_better_box_is_scored_down():
     boxes = torch.tensor([[[0.0, 0, 100, 100], [10, 10, 30, 30], [200, 0, 220, 20]]])[:, :, None]
     found = top_candidates(boxes, torch.tensor([[[0.9], [0.8], [0.7]]]), 3)
-    kept = batched_nms(found, found.scores, PostprocessConfig(3, 3, 0.5, 0.5, 0, 3))
+    kept = batched_nms(found, found.scores, PostprocessConfig(3, 3, 0.5, 0.5, 0, 3), 3)
     assert kept.scores[0].tolist() == pytest.approx([0.9, 0.7, 0.4])

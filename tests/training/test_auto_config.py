@@ -1,9 +1,11 @@
 import pytest
 from samples import sample
 
+from rarebox.config.architecture import ViTArchitecture
 from rarebox.config.settings import settings_from
 from rarebox.data.dataset import Dataset
-from rarebox.training.auto_config import auto_image_size, auto_max_detections
+from rarebox.data.transforms import ResizeSpec
+from rarebox.training.auto_config import auto_image_size, untiled_classes, with_room
 
 
 @pytest.mark.parametrize(
@@ -24,6 +26,13 @@ def test_sizes_follow_from_the_boxes(size_wh, side, image_size, tile):
 
 
 @pytest.mark.parametrize(("boxes", "room"), [(3, 100), (200, 300), (2000, 600)])
-def test_crowded_data_gets_more_detections(boxes, room):
+def test_crowded_data_gets_more_proposals(boxes, room):
     data = Dataset([sample([[0, 0, 9, 9]] * boxes, "a" * boxes)], ("a",))
-    assert auto_max_detections(data) == room
+    assert with_room(ViTArchitecture(), data).min_proposals == room
+
+
+def test_a_rare_class_of_small_objects_has_a_say_beside_many_large_ones():
+    large, small = sample([[0, 0, 900, 900]] * 500, "a" * 500, (4000, 3000)), sample([0, 0, 40, 40], "b", (4000, 3000))
+    data = Dataset([large, small], ("a", "b"))
+    assert auto_image_size(settings_from({}), data, 14) == (448, 533)
+    assert untiled_classes(data, ResizeSpec(448, multiple=14), 533) == ["a"]

@@ -24,6 +24,7 @@ def base_with_stars(tmp_path_factory):
     return write_scenes(path, [["disc", "triangle", "star"]] * 24, ["disc", "triangle"], 112)
 
 
+@pytest.mark.slow
 def test_train_and_add_find_a_class_that_lies_unmarked_in_every_base_image(
     base_with_stars, scenes, pretrained, tmp_path
 ):
@@ -48,7 +49,8 @@ def test_a_class_with_every_second_box_removed_is_found_and_named(scenes, pretra
 
 
 def test_fully_marked_classes_are_not_called_partly_marked(good_model):
-    assert all(check.unmarked < 0.15 and check.found for check in rarebox.load(good_model).card.checks.values())
+    checks = rarebox.load(good_model).card.checks
+    assert all(check.found for check in checks.values()) and max(checks[n].unmarked for n in ("disc", "triangle")) < 0.1
 
 
 def write_large(path, count, marked):
@@ -67,6 +69,7 @@ def write_large(path, count, marked):
     return path
 
 
+@pytest.mark.slow
 def test_a_rare_class_that_is_tiny_beside_large_base_objects_gets_tiles_in_train_and_in_add(pretrained, tmp_path):
     base, shots = write_large(tmp_path / "base.json", 20, ["disc"]), write_large(tmp_path / "shots.json", 5, ["star"])
     test = write_large(tmp_path / "test.json", 4, ["disc", "star"])

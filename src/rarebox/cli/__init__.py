@@ -26,6 +26,7 @@ def build_app() -> App:
         inference.predict,
         evaluation.eval,
         training.suggest,
+        training.edit,
         data.split,
         inference.export,
         evaluation.benchmark,

@@ -19,26 +19,30 @@ def check(
     *data: Path,
     images: Path | None = None,
     sheet: Path | None = None,
+    model: Path | None = None,
     open_images: bool = True,
     json: Flag = False,
 ) -> None:
     """Show what training would see: classes, box sizes, repairs and problems.
 
     Args:
-        data: Annotation files or folders: COCO, LVIS, VOC, YOLO, LabelMe or CVAT.
+        data: Annotation files or folders: COCO, LVIS, VOC, YOLO, LabelMe, CVAT, Label Studio or CSV.
         images: The folder of the images, if they are elsewhere.
-        sheet: Write the novel classes' boxes to this new .png or .jpg file.
+        sheet: Write the novel classes' boxes, or with --model the likely mistakes, to this new .png or .jpg file.
+        model: A model folder, by which to rank likely wrong classes, missing boxes and loose boxes.
         open_images: Decode every image. Without this, only the labels are checked.
         json: Print JSON, with every problem.
     """
     from rarebox.data.loading.problems import raise_if_fatal
 
-    summary = rarebox.check(*data, images=images, sheet=sheet, open_images=open_images)
+    summary = rarebox.check(*data, images=images, sheet=sheet, open_images=open_images, model=model)
     if json:
         print(dumps(summary.to_dict(), indent=2))
     else:
         _show_classes(summary)
         _show_problems(summary)
+        if model:
+            _show_findings(summary)
     raise_if_fatal(summary.problems)
 
 
@@ -58,6 +62,22 @@ def _show_classes(summary: "Summary") -> None:
     ]
     if rows:
         show_table(["class", "kind", "boxes", "images", "ignored", "min px", "median px", "max px"], rows)
+
+
+def _show_findings(summary: "Summary") -> None:
+    print_out(f"Likely mistakes in the labels: {len(summary.findings):,}. --json lists all, and --sheet shows them.")
+    rows = [
+        [
+            Path(one.image).name,
+            one.kind,
+            one.label or "",
+            one.suggested_label,
+            " ".join(f"{v:.0f}" for v in one.box or one.suggested_box),
+        ]
+        for one in summary.findings[:MAX_LISTED_OF_A_KIND]
+    ]
+    if rows:
+        show_table(["image", "kind", "label", "likely", "box"], rows)
 
 
 def _show_problems(summary: "Summary") -> None:

@@ -3,8 +3,9 @@
 import os
 import time
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import rarebox
 from rarebox.cli.evaluation import show_scores
@@ -14,11 +15,28 @@ from rarebox.config.presets import PresetName
 from rarebox.config.settings import Method
 from rarebox.errors import RareboxError
 
+if TYPE_CHECKING:
+    from rarebox.config.model_card import ModelCard
+
+MAX_CLASSES_SHOWN = 40
+
 
 def _fail_for(lost: list[str], out: Path) -> None:
     """End with an error if a training of the usual length has not learned some classes. A shorter one only warns."""
     if lost:
         raise RareboxError(f"{out}: the model is saved, but cannot find: {', '.join(lost)}. The warnings say why.")
+
+
+def _show_estimates(card: "ModelCard", names: Collection[str]) -> None:
+    from rarebox.commands.findings import advice
+    from rarebox.evaluation.metrics import as_text
+
+    checks = {name: card.checks[name] for name in names if name in card.checks}
+    weakest = sorted(checks, key=lambda name: checks[name].estimated_ap50 or 0)[:MAX_CLASSES_SHOWN]
+    if any(check.estimated_ap50 is not None for check in checks.values()):
+        rows = [[name, card.counts[name], as_text(checks[name].estimated_ap50), advice(card, name)] for name in weakest]
+        show_table(["class", "boxes", "estimated AP50", "what would help most"], rows)
+        print_out("These are rough estimates from the training images. `rarebox eval` on other images measures.")
 
 
 def demo(*, out: Path = Path("rarebox-demo"), overwrite: Overwrite = False) -> None:
@@ -50,7 +68,7 @@ def train(
     """Train a detector. The same command again continues an unfinished run.
 
     Args:
-        data: Annotation files or folders: COCO, LVIS, VOC, YOLO, LabelMe or CVAT.
+        data: Annotation files or folders: COCO, LVIS, VOC, YOLO, LabelMe, CVAT, Label Studio or CSV.
         out: The folder for the model.
         val: Held-out data, to be scored and to choose the thresholds by.
         preset: The detector. By default, fast.
@@ -80,6 +98,7 @@ def train(
         overwrite=overwrite,
     )
     if os.environ.get("RANK", "0") == "0":
+        _show_estimates(model.card, model.classes)
         print_err(f"The model is in {out} ({time.monotonic() - started:.0f} s).")
     if model.card.settings["effort"] >= 1 and model.card.settings["steps"] == "auto":
         _fail_for([name for name, check in model.card.checks.items() if not check.found], out)
@@ -90,6 +109,7 @@ def add(
     /,
     *data: Path,
     out: Path,
+    val: Path | None = None,
     images: Path | None = None,
     effort: float = 1.0,
     seed: int = 0,
@@ -101,11 +121,12 @@ def add(
         model: A model folder. It is left as it is, and its training images are not needed.
         data: Annotation files or folders. An image without boxes corrects the false alarms on it.
         out: The folder for the new model.
+        val: Held-out data, to be scored and to choose the thresholds by.
         images: The folder of the images, if they are elsewhere.
         effort: Multiplies the length of the training.
         seed: Seeds the training.
     """
-    added = rarebox.add(model, *data, out=out, images=images, effort=effort, seed=seed, overwrite=overwrite)
+    added = rarebox.add(model, *data, out=out, val=val, images=images, effort=effort, seed=seed, overwrite=overwrite)
     for name, learned in added.classes.items():
         known = f"it had {learned.earlier_boxes:,}" if learned.earlier_boxes else "a new class"
         nearest = f" It is most likely to be confused with {learned.nearest}." if learned.nearest else ""
@@ -122,6 +143,29 @@ def add(
     print_out(f"The new model is in {out}")
     if effort >= 1:
         _fail_for([name for name, learned in added.classes.items() if learned.failure], out)
+
+
+def edit(
+    model: Path,
+    /,
+    *,
+    out: Path,
+    rename: Annotated[list[str] | None, Several] = None,
+    remove: Annotated[list[str] | None, Several] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Rename, merge or remove a model's classes, without training.
+
+    Args:
+        model: A model folder.
+        out: The folder for the new model.
+        rename: Pairs of the form OLD=NEW. Renaming to the name of another class merges the two.
+        remove: The classes to remove.
+    """
+    from rarebox.config.model_card import read_card
+
+    edited = rarebox.edit(model, out=out, rename=rename or (), remove=remove or (), overwrite=overwrite)
+    print_out(f"The new model is in {out}. Its classes are: {', '.join(read_card(edited).classes)}")
 
 
 def suggest(

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rarebox.commands.findings import report_findings, why_not_found
-from rarebox.config.model_card import read_card
-from rarebox.config.out_dir import fingerprint_run, model_out
+from rarebox.config.model_card import digests_of, read_card
+from rarebox.config.out_dir import fingerprint_run, model_out, require_apart
 from rarebox.config.settings import settings_from
-from rarebox.data.loading.training_data import load_training_data
+from rarebox.data.loading.training_data import load_training_data, load_validation_data
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath, flattened
 
@@ -41,6 +41,7 @@ def add(
     model: StrPath,
     *data: StrPath | Sequence[StrPath],
     out: StrPath,
+    val: StrPath | None = None,
     images: StrPath | None = None,
     effort: float = 1.0,
     seed: int = 0,
@@ -49,14 +50,12 @@ def add(
     """Save as `out` a model that also knows the classes in the data. `model` and its training images are not touched.
 
     The data may also give more boxes to a known class. An image without boxes corrects the false alarms on it.
+    `val` is held-out data, to be scored and to choose the thresholds by.
     """
     settings_from({"effort": effort, "seed": seed}, "add")
     model, out = Path(model), Path(out)
     card = read_card(model)
-    if out.resolve().is_relative_to(model.resolve()) and not (overwrite and out.resolve() == model.resolve()):
-        raise RareboxError(
-            f"{out}: `add` leaves {model} as it is. Give --out a new folder outside it, or add --overwrite."
-        )
+    require_apart(model, out, overwrite)
     dataset = load_training_data(data, images, card.classes)
     corrections = sum(not sample.labels and bool(sample.labelled) for sample in dataset.samples)
     rejections = sum(len(sample.rejected) for sample in dataset.samples)
@@ -65,12 +64,14 @@ def add(
         raise RareboxError(
             f"{', '.join(map(str, flattened(data)))}: no usable box or image, so there is nothing to add."
         )
-    fingerprint = fingerprint_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset)
+    classes, seen = [*card.classes, *dataset.classes], [*card.image_digests, *digests_of(dataset)]
+    held_out = None if val is None else load_validation_data(val, images, classes, seen)
+    fingerprint = fingerprint_run({"model": card.digest, "effort": effort, "seed": seed}, data=dataset, val=held_out)
     with model_out(out, fingerprint, overwrite=overwrite) as folder:
         if folder is not None:
             from rarebox.training.incremental.learner import add_to_model  # bad input is refused before torch is loaded
 
-            add_to_model(model, dataset, folder, fingerprint)
+            add_to_model(model, dataset, held_out, folder, fingerprint)
     new = read_card(out)
     report_findings(new, dataset.classes, effort)
     learned = {

@@ -8,29 +8,14 @@ from typing import Any
 from rarebox.commands.findings import report_findings
 from rarebox.commands.load import load
 from rarebox.config.methods import stages_of
+from rarebox.config.model_card import digests_of
 from rarebox.config.out_dir import fingerprint_run, model_out
 from rarebox.config.settings import read_config, settings_from
-from rarebox.data.dataset import Dataset
-from rarebox.data.loading.load import load_dataset
-from rarebox.data.loading.training_data import load_training_data, log_classes
+from rarebox.data.loading.training_data import load_training_data, load_validation_data, log_classes
 from rarebox.errors import RareboxError
 from rarebox.extras import require_extra
 from rarebox.files.atomic import StrPath, flattened
 from rarebox.inference.predictor import Model
-from rarebox.progress import log
-
-
-def _held_out(val: StrPath, images: StrPath | None, training: Dataset) -> Dataset:
-    """Return the validation data, less any image that is also trained on."""
-    held_out = load_dataset(val, images=images, purpose="val", known_classes=training.classes)
-    seen = {sample.digest for sample in training.samples}
-    unseen = [sample for sample in held_out.samples if sample.digest not in seen]
-    if not any(sample.labels for sample in unseen):
-        raise RareboxError(f"{val}: has no boxes outside the training images, so it cannot serve as --val.")
-    if shared := len(held_out.samples) - len(unseen):
-        log.warning(f"{val}: {shared} of its images are also trained on, and are left out of validation.")
-    held_out.samples[:] = unseen
-    return held_out
 
 
 def train(
@@ -64,7 +49,7 @@ def train(
     if not dataset.classes:
         raise RareboxError(f"{', '.join(map(str, flattened(data)))}: no boxes, so there is nothing to learn.")
     log_classes(dataset.box_counts(), len(dataset.samples))
-    held_out = None if val is None else _held_out(val, images, dataset)
+    held_out = None if val is None else load_validation_data(val, images, dataset.classes, digests_of(dataset))
     fingerprint = fingerprint_run(settings.overrides(), data=dataset, val=held_out)
     with model_out(Path(out), fingerprint, overwrite=overwrite) as folder:
         if folder is not None:

@@ -9,7 +9,8 @@ from msgspec import Struct
 class _Shared(Struct, frozen=True, kw_only=True, tag_field="family", forbid_unknown_fields=True):
     nms_iou: float = 0.5
     incremental_dim: int = 256  # of the hidden layer of the head that `add` trains
-    extra_logits: int = 0  # of that head, beyond the classes and background. Only migrated models have any.
+    extra_logits: int = 0  # of that head, beyond the classes and background, in migrated and edited models
+    head_classes: int = 0  # of the trained head, if `edit` has mapped them to the card's classes, and else 0
     has_base_head: bool = False  # Retentive R-CNN's frozen copy of the RoI head
     has_incremental_head: bool = False
 
@@ -26,7 +27,7 @@ class ViTArchitecture(_Shared, frozen=True, kw_only=True, tag="vit"):
     min_peaks: int = 300  # the objectness peaks that become boxes
     min_voters: int = 1500  # the cells that vote on those boxes
     vote_iou: float = 0.6  # from which two boxes of the proposer are one object
-    min_proposals: int = 100
+    min_proposals: int = 100  # a crowded image gets more
     core_scale: float = 0.7  # of a box's sides: the part whose features describe it
     context_scale: float = 1.5  # of a box's sides: the surroundings with which it is contrasted
     roi_dim: int = 512  # of the pooled features after whitening
@@ -42,6 +43,7 @@ class RCNNArchitecture(_Shared, frozen=True, kw_only=True, tag="rcnn"):
     anchor_ratios: tuple[float, ...] = (0.5, 1.0, 2.0)  # of height to width
     proposal_nms_iou: float = 0.7
     proposals: int = 1000
+    candidates: int = 2000  # pairs of RoI and class that enter NMS
     roi_bins: int = 7
     head_dim: int = 1024
 

@@ -53,6 +53,11 @@ def _card_1(card: Content) -> Content:
     defaults = {} if was_added_to else _DEFAULTS_1 | _PRESET_DEFAULTS_1[settings["preset"]]
     extra_logits = (card["trained_classes"] + len(card["added"]) + 2 - len(card["classes"])) * was_added_to
     architecture |= {"extra_logits": extra_logits}
+    # A limit that the data or the preset chose becomes the room that every image gets, under a much higher limit.
+    limit, is_paper = card["settings"]["max_detections"], settings["preset"] == "paper"
+    architecture |= {"candidates": min(max(2000, 10 * limit), 4000)} if is_paper else {"min_proposals": max(100, limit)}
+    if limit == 100 if is_paper else card["run"].get("max_detections") is None and 100 <= limit <= 600:
+        settings["max_detections"] = 1000 if is_paper else 2000
     return card | {
         "settings": settings | {"tile": card["settings"]["tile"] or 0},
         "architecture": architecture | {"has_base_head": method == "retentive", "has_incremental_head": was_added_to},

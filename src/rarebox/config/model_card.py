@@ -27,7 +27,7 @@ DIGEST_LENGTH = 16
 
 @dataclass(frozen=True)
 class ClassCheck:
-    """How a model did on some of one class's own training boxes."""
+    """How a model did on one class's own training boxes, and in cross-validation."""
 
     boxes: int  # that were checked
     found: int  # of those, at the class's threshold
@@ -35,6 +35,10 @@ class ClassCheck:
     side: float  # of the median box, in pixels at the working size
     taken_for: str | None  # another class that scores higher on most of them
     unmarked: float  # the estimated fraction of its objects that have no box, in the images that label it
+    score: float = 0.0  # a typical one of those boxes
+    estimated_ap50: float | None = None  # by cross-validation, in percent
+    held_out_ratio: float | None = None  # how much of its probability is left on an image that was not trained on
+    confused_with: str | None = None  # in cross-validation
 
 
 @dataclass(frozen=True)

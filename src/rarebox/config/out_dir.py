@@ -90,6 +90,12 @@ def refusal(out: Path, what: str) -> RareboxError:
     return RareboxError(f"{out}: holds {what}, and is left as it is. Choose another --out, or add --overwrite.")
 
 
+def require_apart(model: Path, out: Path, overwrite: bool) -> None:
+    """Refuse an --out inside the model that a command starts from. With `overwrite` it may be that very model."""
+    if out.resolve().is_relative_to(model.resolve()) and not (overwrite and out.resolve() == model.resolve()):
+        raise RareboxError(f"{out}: {model} is left as it is. Give --out a new folder outside it, or add --overwrite.")
+
+
 def _model_run(folder: Path) -> object:
     if (folder / CARD_FILE).is_file():
         return read_card(folder).run

@@ -23,7 +23,7 @@ class Preset:
     threshold: float | None = None  # one score threshold for all classes, in place of one by the number of boxes
 
 
-_FROZEN = {"rate": 4e-3, "batch_size": 4, "min_score": 1e-3}
+_FROZEN = {"rate": 4e-3, "batch_size": 4, "min_score": 1e-3, "max_detections": 2000}
 
 PRESETS: dict[str, Preset] = {
     "fast": Preset(
@@ -41,7 +41,7 @@ PRESETS: dict[str, Preset] = {
     "paper": Preset(
         RCNNArchitecture(),
         {"backbone": "resnet101.a1_in1k", "rate": 0.02, "batch_size": 16, "min_score": 0.05}
-        | {"image_size": 1333, "tile": 0, "max_detections": 100},
+        | {"image_size": 1333, "tile": 0, "max_detections": 1000},
         steps=20_000,
         frozen=False,
         background_share=7_000 / 41_084,  # the authors' pseudo-count, against the base boxes of VOC's first split

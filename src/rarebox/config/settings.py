@@ -65,7 +65,7 @@ class Settings:
 
     # Prediction.
     min_score: Fraction | Auto = "auto"
-    max_detections: Annotated[int, Meta(ge=1, le=1000)] | Auto = "auto"
+    max_detections: Annotated[int, Meta(ge=1, le=2000)] | Auto = "auto"
 
     def base_steps(self, growth: float = 1.0) -> float:
         """Return the steps of a stage before the effort applies: those that are set, or the preset's times `growth`."""

@@ -1,9 +1,9 @@
 """What a dataset holds, class by class."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain, combinations
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,12 +25,26 @@ class ClassSummary:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A likely mistake in the labels, as a model sees it."""
+
+    kind: Literal["wrong-class", "missing-box", "loose-box"]
+    image: str  # its path
+    label: str | None  # this and the box as the data has them, or None if it has none
+    box: list[float] | None
+    suggested_label: str
+    suggested_box: list[float]
+    score: float  # from 0 to 1, for ranking
+
+
+@dataclass(frozen=True)
 class Summary:
     """What training would see. `summary["classes"]` and the like give the JSON form."""
 
     images: int
     classes: dict[str, ClassSummary]
     problems: list[Problem]
+    findings: list[Finding] = field(default_factory=list)  # most likely first, if a model was given
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as `check --json` prints it."""

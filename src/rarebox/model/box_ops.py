@@ -21,9 +21,10 @@ def area(boxes: Tensor) -> Tensor:
 
 def intersection(one: Tensor, other: Tensor) -> Tensor:
     """Return the area of the intersection of boxes at the same index."""
-    # A side at a time: pairwise tables with a last dimension of 2 are several times slower on a CPU.
-    width = torch.minimum(one[..., 2], other[..., 2]) - torch.maximum(one[..., 0], other[..., 0])
-    height = torch.minimum(one[..., 3], other[..., 3]) - torch.maximum(one[..., 1], other[..., 1])
+    # A contiguous side at a time: pairwise tables of strided ones are several times slower on a CPU.
+    (ax0, ay0, ax1, ay1), (bx0, by0, bx1, by1) = (boxes.movedim(-1, 0).contiguous().unbind() for boxes in (one, other))
+    width = torch.minimum(ax1, bx1) - torch.maximum(ax0, bx0)
+    height = torch.minimum(ay1, by1) - torch.maximum(ay0, by0)
     return width.clamp(min=0) * height.clamp(min=0)
 
 

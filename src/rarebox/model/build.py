@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from rarebox.config.architecture import Architecture, RCNNArchitecture, ViTArchitecture
@@ -38,7 +39,7 @@ def _vit_backbone(spec: ViTArchitecture, description: dict[str, Any], weights: P
 
 
 def _vit_detector(spec: ViTArchitecture, settings: ResolvedSettings, classes: int, vit: FrozenViT) -> ViTDetector:
-    dim, proposals = vit.dim * len(vit.blocks), max(settings.max_detections, spec.min_proposals)
+    dim, proposals = vit.dim * len(vit.blocks), spec.min_proposals
     pooler = MeanRoIPooler(dim, vit.patch, spec)
     head = _head(settings, classes, mlp_trunk(pooler.whitening.out_dim, spec.head_dim), spec.head_dim)
     limits = spec.nms_iou, spec.containment_penalty, settings.min_score, settings.max_detections
@@ -59,9 +60,8 @@ def _faster_rcnn(spec: RCNNArchitecture, settings: ResolvedSettings, classes: in
     first, second = (c2_xavier_fill(nn.Linear(dim, spec.head_dim)) for dim in dims)
     trunk = nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
     head = _head(settings, classes, trunk, spec.head_dim, boxes_by_class=True, embed_layers=len(trunk))
-    candidates = min(max(2000, 10 * settings.max_detections), 4000)
     limits = PostprocessConfig(
-        spec.proposals, candidates, spec.nms_iou, 0.0, settings.min_score, settings.max_detections
+        spec.proposals, spec.candidates, spec.nms_iou, 0.0, settings.min_score, settings.max_detections
     )
     return Detector(
         backbone, RPN(spec, decoupled=decoupled), MultiScaleRoIAlign(spec, decoupled=decoupled), head, limits
@@ -82,7 +82,11 @@ def build_backbone(spec: Architecture, description: dict[str, Any], weights: Pat
 def build_detector(card: ModelCard, backbone: Any) -> Detector:
     """Return an untrained detector on that backbone, with every head that the card lists."""
     spec = card.architecture
-    detector = _BUILDERS[type(spec)][1](spec, card.resolved_settings, card.trained_classes, backbone)
+    detector = _BUILDERS[type(spec)][1](
+        spec, card.resolved_settings, spec.head_classes or card.trained_classes, backbone
+    )
+    if spec.head_classes:
+        detector.class_map = torch.zeros(spec.head_classes, card.trained_classes)
     if spec.has_base_head:
         detector.add_retentive_head()
     if spec.has_incremental_head:

@@ -41,13 +41,17 @@ class IncrementalHead(nn.Module):
         self.head = RoIHead(
             mlp_trunk(dim, hidden_dim), hidden_dim, Classifier(hidden_dim, classes + extra_logits, "etf")
         )
-        self.veto = nn.Linear(dim, trained).requires_grad_(False)
-        self.veto.weight.zero_()
-        self.veto.bias.fill_(NO_VETO)
+        self.veto = nn.Linear(dim, trained)
+        self.reset_vetoes(trained)
         self.register_buffer("centre", torch.zeros(dim))
         self.register_buffer("columns", torch.zeros(classes + extra_logits + 1, classes))
         self.register_buffer("veto_all", torch.zeros(len(self.columns)))
         self.columns[list(added), list(added)] = 1
+
+    def reset_vetoes(self, trained: int) -> None:
+        """Give each of that many trained classes a veto that never applies."""
+        self.veto.weight = nn.Parameter(torch.zeros(trained, self.veto.in_features), requires_grad=False)
+        self.veto.bias = nn.Parameter(torch.full((trained,), NO_VETO), requires_grad=False)
 
     def normalise(self, embeddings: Tensor) -> Tensor:
         """Return RoI embeddings centred, and scaled to a mean square of 1."""

@@ -3,9 +3,17 @@
 The backbone's features may have any form that the proposer and the pooler of the same architecture read.
 """
 
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+
+
+class Proposals(NamedTuple):
+    """The RoIs of a batch."""
+
+    boxes: Tensor  # (B, K, 4)
+    objectness: Tensor  # (B, K) factors for their scores
+    own: int  # how many, from the first, are for every class. The others are for added classes alone.
 
 
 class Backbone(Protocol):
@@ -20,8 +28,8 @@ class Backbone(Protocol):
 class Proposer(Protocol):
     """Finds boxes that may hold an object of any class."""
 
-    def propose(self, features: Any, size_hw: tuple[int, int], count: int) -> tuple[Tensor, Tensor]:
-        """Return (B, K, 4) boxes and (B, K) score factors. Any after the first `count` are for added classes."""
+    def propose(self, features: Any, size_hw: tuple[int, int], min_count: int, max_count: int) -> Proposals:
+        """Return at least `min_count` proposals, and up to `max_count` if an image is crowded."""
 
     def add_tuned_objectness(self) -> nn.Module:
         """Add and return Retentive R-CNN's second objectness layer. In prediction the larger of the two counts."""

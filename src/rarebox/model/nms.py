@@ -15,12 +15,12 @@ NMS_ROUNDS = 8
 class PostprocessConfig:
     """The limits that apply in prediction."""
 
-    proposals: int
+    proposals: int  # in any image. A crowded one gets more, up to `detections`.
     candidates: int  # pairs of RoI and class that enter NMS
     nms_iou: float
     containment_penalty: float  # the share of its score that a box loses by lying inside a better box of its class
     min_score: float
-    detections: int
+    detections: int  # the most in an image
 
 
 class PaddedDetections(NamedTuple):
@@ -51,20 +51,20 @@ def nms_keep_mask(overlaps: Tensor) -> Tensor:
 def top_candidates(boxes: Tensor, scores: Tensor, count: int) -> PaddedDetections:
     """Return the best pairs of RoI and class, from (B, K, 1 or C, 4) boxes and (B, K, C) scores."""
     _, rois, classes = scores.shape
-    best, pairs = scores.flatten(1).topk(min(count, rois * classes))
+    best, pairs = scores.flatten(1).topk(torch.sym_min(count, rois * classes))
     rows = pairs // classes if boxes.shape[2] == 1 else pairs
     return PaddedDetections(batched_gather(boxes.flatten(1, 2), rows), best, pairs % classes)
 
 
 def _top(found: PaddedDetections, priority: Tensor, count: int) -> PaddedDetections:
-    order = priority.topk(min(count, priority.shape[1])).indices
+    order = priority.topk(torch.sym_min(count, priority.shape[1])).indices
     return PaddedDetections(
         batched_gather(found.boxes, order), found.scores.gather(1, order), found.classes.gather(1, order)
     )
 
 
-def batched_nms(found: PaddedDetections, priority: Tensor, config: PostprocessConfig) -> PaddedDetections:
-    """Return the best detections after NMS within each class. Of two that overlap, the higher (B, M) priority stays."""
+def batched_nms(found: PaddedDetections, priority: Tensor, config: PostprocessConfig, count: int) -> PaddedDetections:
+    """Return the `count` best boxes after NMS within each class. Of two that overlap, the higher priority stays."""
     boxes, scores, classes = _top(found, priority * (found.scores >= config.min_score), priority.shape[1])
     same_class = classes[:, :, None] == classes[:, None, :]
     scores = scores * nms_keep_mask(same_class & (pairwise_iou(boxes, boxes) > config.nms_iou))
@@ -72,4 +72,4 @@ def batched_nms(found: PaddedDetections, priority: Tensor, config: PostprocessCo
         better = same_class & _comes_first(scores.shape[1], scores.device) & (scores[:, None, :] > 0)
         scores = scores * (1 - config.containment_penalty * (pairwise_ioa(boxes, boxes).square() * better).amax(dim=2))
     scores = scores * ((scores >= config.min_score) & (area(boxes) > 0))
-    return _top(PaddedDetections(boxes, scores, classes), scores, config.detections)
+    return _top(PaddedDetections(boxes, scores, classes), scores, count)

@@ -34,6 +34,7 @@ class Normalise(nn.Module):
 
 def describe_backbone(name: str) -> dict[str, Any]:
     """Return what a model's card records of a timm name, or of a folder with timm's config.json and weights."""
+    name = name if Path(name).exists() else name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     try:
         if (Path(name) / "config.json").is_file():
             config = json.loads((Path(name) / "config.json").read_bytes())

@@ -1,11 +1,13 @@
-"""Resolves the settings that follow from the data: the image size, the tile size and the number of detections."""
+"""Resolves the settings that follow from the data: the image size, the tile size and the number of proposals."""
 
 import math
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
+from rarebox.config.architecture import Architecture, RCNNArchitecture
 from rarebox.config.methods import centres_of
 from rarebox.config.model_card import ModelCard
 from rarebox.config.presets import PRESETS
@@ -18,15 +20,17 @@ from rarebox.data.transforms import ResizeSpec
 WANTED_PATCHES, CLASS_PATCHES = 2.4, 2.0
 TILE_BELOW_PATCHES, TILE_CLASS_BELOW_PATCHES = 1.3, 0.9
 MIN_PATCHES = 2  # across an image
-DETECTIONS = (100, 600)
+PROPOSALS = (100, 600)
 MAX_ENLARGEMENT = {"whole": 3.0, "tile": 1.25}
 SHORT_TO_LONG_SIDE = 800 / 1333  # Faster R-CNN's
 
 
-def auto_max_detections(dataset: Dataset) -> int:
-    """Return a limit with room for the detections of a crowded image."""
+def with_room(spec: Architecture, dataset: Dataset) -> Architecture:
+    """Return the architecture with enough proposals for crowded images, or enough NMS candidates for many classes."""
+    if isinstance(spec, RCNNArchitecture):
+        return msgspec.structs.replace(spec, candidates=4000) if len(dataset.classes) > 200 else spec
     crowded = np.quantile([len(sample.labels) for sample in dataset.samples], 0.99, method="lower")
-    return int(np.clip(1.5 * crowded, *DETECTIONS))
+    return msgspec.structs.replace(spec, min_proposals=int(np.clip(1.5 * crowded, *PROPOSALS)))
 
 
 class _Sizes(NamedTuple):
@@ -98,8 +102,6 @@ def _too_small(dataset: Dataset, size: ResizeSpec) -> dict[str, float]:
 def resolve(settings: Settings, dataset: Dataset, size_multiple: int) -> tuple[ResolvedSettings, ResizeSpec]:
     """Return the settings with the values that the data and the method choose, and how images are to be resized."""
     values: dict[str, Any] = {**asdict(settings), "centres": centres_of(settings)}
-    if settings.max_detections == "auto":
-        values["max_detections"] = auto_max_detections(dataset)
     if PRESETS[settings.preset].frozen:
         values["image_size"], values["tile"] = auto_image_size(settings, dataset, size_multiple)
         size = ResizeSpec(values["image_size"], multiple=size_multiple)

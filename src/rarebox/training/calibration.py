@@ -1,7 +1,7 @@
 """Runs a new model on its own training boxes, to set the thresholds and to notice a class that it cannot find."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,6 +17,7 @@ from rarebox.model.nms import PaddedDetections
 from rarebox.progress import track
 from rarebox.training.augment.plan import ViewBudget, ViewPlanner
 from rarebox.training.augment.views import TargetEncoder, View
+from rarebox.training.estimates import Estimate
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.roi.table import OBJECT_IOU
 
@@ -87,6 +88,7 @@ def calibrated(
     dataset: Dataset,
     views: ViewDataset | None,
     names: Collection[str],
+    estimates: Mapping[int, Estimate],
     before: ModelCard | None = None,
 ) -> ModelCard:
     """Return the card with a threshold and a `ClassCheck` for each of the named classes.
@@ -101,9 +103,10 @@ def calibrated(
     preset = card.settings["preset"]
     for name in names:
         _, sides, scores, winners = rows[rows[:, 0] == card.classes.index(name)].T
-        usual = default_threshold(card.counts[name], preset)
+        usual, estimate = default_threshold(card.counts[name], preset), estimates.get(card.classes.index(name))
+        typical = round(float(scores.quantile(0.6)), 3) if len(scores) else 0.0
         if len(scores) and not PRESETS[preset].threshold:
-            usual = round(max(MIN_THRESHOLD, usual * min(1.0, float(scores.quantile(0.6)) / USUAL_SCORE)), 2)
+            usual = round(max(MIN_THRESHOLD, usual * min(1.0, typical / USUAL_SCORE)), 2)
         if before is None or name not in before.classes or before.thresholds[name] == _automatic(before, name):
             thresholds[name] = usual
         rivals = [card.classes[int(index)] for index in winners if index >= 0 and card.classes[int(index)] != name]
@@ -114,6 +117,12 @@ def calibrated(
             side=round(float(sides.median()), 1) if len(sides) else 0.0,
             taken_for=Counter(rivals).most_common(1)[0][0] if 2 * len(rivals) > len(scores) else None,
             unmarked=views.completeness.unmarked_fraction(card.classes.index(name)) if views else 0.0,
+            score=typical,
+            estimated_ap50=estimate.ap50 if estimate else None,
+            held_out_ratio=round(estimate.held_out_ratio, 3) if estimate else None,
+            confused_with=card.classes[estimate.confused_with]
+            if estimate and estimate.confused_with is not None
+            else None,
         )
     return replace(card, thresholds={name: thresholds[name] for name in card.classes}, checks=checks)
 

@@ -14,33 +14,33 @@ from rarebox.config.presets import PRESETS
 from rarebox.config.settings import Settings
 from rarebox.data.dataset import Dataset
 from rarebox.data.sampling import rarity
-from rarebox.evaluation.metrics import as_text, evaluate
 from rarebox.files.atomic import atomic_file
-from rarebox.inference.torch_backend import as_model
 from rarebox.model.build import build_backbone, build_detector
 from rarebox.model.detector import Detector
 from rarebox.model.device import choose_device, default_torch_state, seeded_init
 from rarebox.model.pretrained import describe_backbone, weights_path
 from rarebox.model.serialization import save_model
 from rarebox.progress import log
-from rarebox.training.auto_config import resolve, untiled_classes
+from rarebox.training.auto_config import resolve, untiled_classes, with_room
 from rarebox.training.calibration import calibrated, default_threshold
 from rarebox.training.diagnostics import geometry_of
 from rarebox.training.engine import distributed
 from rarebox.training.engine.checkpoints import open_run_dir
 from rarebox.training.engine.run import Run
+from rarebox.training.estimates import cross_validate
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
 from rarebox.training.roi.label_store import LabelStore
 from rarebox.training.roi.replay import ReplayBuffer, for_replay
 from rarebox.training.subsets import novel_classes, subset
 from rarebox.training.trainer import Trainer, trainer_for
-from rarebox.training.validation import detect_sharded, validated_thresholds
+from rarebox.training.validation import validate
 
 
 def init_model(dataset: Dataset, settings: Settings) -> tuple[ModelCard, Detector]:
     """Return the card of a new model for that data, and its untrained detector on the pretrained backbone."""
-    architecture, description = PRESETS[settings.preset].architecture, describe_backbone(settings.backbone)
-    weights = weights_path(settings.backbone)
+    architecture = with_room(PRESETS[settings.preset].architecture, dataset)
+    description = describe_backbone(settings.backbone)
+    weights = weights_path(description["name"])
     with seeded_init(settings.seed):
         backbone = build_backbone(architecture, description, weights)
         resolved, size = resolve(settings, dataset, backbone.size_multiple)
@@ -74,17 +74,6 @@ def run_stages(trainer: Trainer, dataset: Dataset, settings: Settings) -> Iterat
         yield stage, trainer.train(stage, data, count_classes(data, settings))
 
 
-def _validate(card: ModelCard, detector: Detector, held_out: Dataset, stage: str, run: Run) -> ModelCard:
-    """Log the scores on held-out data, and return the card with the thresholds that suit it."""
-    found = detect_sharded(as_model(card, detector), held_out)
-    scores = evaluate(held_out, found, novel=card.novel).to_dict()
-    run.store.truncate_log(f"{stage} validation", -1)
-    run.store.log_metrics(f"{stage} validation", 0, "val", scores)
-    figures = (f"{group} {as_text(scores[group]['AP50'])}" for group in ("base", "novel", "all"))
-    log.info(f"AP50 on --val after {stage}: {', '.join(figures)}")
-    return replace(card, thresholds=validated_thresholds(card.thresholds, card.novel, held_out, found))
-
-
 @default_torch_state()
 def train_model(
     dataset: Dataset,
@@ -112,13 +101,18 @@ def train_model(
             for stage, criterion in run_stages(trainer, dataset, settings):  # noqa: B007, the last criterion is kept
                 # A frozen preset's stages take seconds, and validating takes a pass of the backbone.
                 if held_out is not None and stage != stages[-1] and not PRESETS[settings.preset].frozen:
-                    _validate(card, detector, held_out, stage.name, run)
+                    validate(card, detector, held_out, stage.name, run)
             rois = trainer.extract_rois(dataset)
             # With the paper preset each view costs a pass of the network, and only a rare class is likely to be lost.
             checked = [name for name, count in card.counts.items() if trainer.views or rarity(count)]
-            card = calibrated(card, detector, dataset, trainer.views, checked)
+            estimates = (
+                cross_validate(rois.reliable(), rois.completeness, min(1.0, settings.effort), run)
+                if trainer.views
+                else {}
+            )
+            card = calibrated(card, detector, dataset, trainer.views, checked, estimates)
             if held_out is not None:
-                card = _validate(card, detector, held_out, stages[-1].name, run)
+                card = validate(card, detector, held_out, stages[-1].name, run)
             with distributed.barrier_on_error():
                 if distributed.rank() == 0:
                     geometry = geometry_of(criterion, rois.table, count_classes(dataset, settings), card.classes)

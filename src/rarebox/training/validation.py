@@ -1,17 +1,23 @@
 """Scores on held-out data, and the thresholds that suit it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from rarebox.config.model_card import ModelCard
 from rarebox.data.dataset import Dataset
 from rarebox.detections import Detections
 from rarebox.evaluation.matching import f1_curve
+from rarebox.evaluation.metrics import as_text, evaluate
 from rarebox.evaluation.per_class import pair_by_class
 from rarebox.inference.predictor import Model
-from rarebox.progress import track
+from rarebox.inference.torch_backend import as_model
+from rarebox.model.detector import Detector
+from rarebox.progress import log, track
 from rarebox.training.engine import distributed
+from rarebox.training.engine.run import Run
 
 MIN_VALIDATION_BOXES = 30  # boxes
 
@@ -36,7 +42,7 @@ def validated_thresholds(
     thresholds: dict[str, float], novel: Collection[str], dataset: Dataset, found: list[Detections]
 ) -> dict[str, float]:
     """Return the thresholds of best F1 for the base and for the novel classes, where there are boxes enough to tell."""
-    chosen, by_class = dict(thresholds), pair_by_class(dataset, found, "coco")
+    chosen, by_class = dict(thresholds), pair_by_class(dataset, found, "coco", capped=False)
     for group in (set(novel), set(thresholds) - set(novel)):
         classes = [inputs for name, inputs in by_class.items() if name in group]
         scores, f1 = f1_curve(classes)
@@ -44,3 +50,14 @@ def validated_thresholds(
             nearly_best = scores[f1 >= 0.98 * f1.max()]
             chosen |= dict.fromkeys(group, round(float(nearly_best[0] + nearly_best[-1]) / 2, 3))
     return chosen
+
+
+def validate(card: ModelCard, detector: Detector, held_out: Dataset, stage: str, run: Run) -> ModelCard:
+    """Log the scores on held-out data, and return the card with the thresholds that suit it."""
+    found = detect_sharded(as_model(card, detector), held_out)
+    scores = evaluate(held_out, found, novel=card.novel).to_dict()
+    run.store.truncate_log(f"{stage} validation", -1)
+    run.store.log_metrics(f"{stage} validation", 0, "val", scores)
+    figures = (f"{group} {as_text(scores[group]['AP50'])}" for group in ("base", "novel", "all"))
+    log.info(f"AP50 on --val after {stage}: {', '.join(figures)}")
+    return replace(card, thresholds=validated_thresholds(card.thresholds, card.novel, held_out, found))

@@ -123,7 +123,7 @@ def test_proposals_are_torchvisions(training, side):
     for own, other in zip(boxes, wanted, strict=True):
         assert torch.cdist(other, own[: len(other)], p=1).amin(dim=1).max() < 1e-2
         assert not own[len(other) :].any()
-    boxes, factors = proposer.propose(pyramid, (side, side), 1000)
+    boxes, factors, _ = proposer.propose(pyramid, (side, side), 1000, 1000)
     assert_close(factors, boxes.any(dim=2).float())
 
 

@@ -1,6 +1,5 @@
 import copy
 import json
-import os
 import re
 import subprocess
 import sys
@@ -66,7 +65,7 @@ def test_the_file_takes_any_size_and_gives_boxes_on_that_image(exported):
     assert_finds_the_same(exported.file, exported.model, [exported.photo.resize(size) for size in sizes])
 
 
-@pytest.mark.skipif(not os.environ.get("RAREBOX_SLOW_TESTS"), reason="RAREBOX_SLOW_TESTS is not set")
+@pytest.mark.slow
 def test_the_paper_preset_exports_quietly(tmp_path, scenes, random_backbone, capfd):
     config = {"steps": 1, "batch_size": 1, "min_score": 0.01}
     options = {"preset": "paper", "method": "joint", "backbone": random_backbone("test_resnet"), "image_size": 96}

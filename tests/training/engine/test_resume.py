@@ -45,12 +45,12 @@ def interrupt_at(monkeypatch, call):
 
 def test_a_run_interrupted_in_every_stage_ends_as_an_unbroken_one(tmp_path, scenes, tiny, tiny_model, monkeypatch):
     stages = []
-    for call in (10, 50, 40):
+    for call in (10, 20, 50, 20, 40):  # the second is within the search for unmarked objects, and the third after it
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             interrupt_at(patch, call)
             rarebox.train(scenes.base, scenes.shots, out=tmp_path / "m", **tiny)
         stages.append(json.loads((tmp_path / "m/log.jsonl").read_text().splitlines()[-1])["stage"])
-    assert stages == ["prior proposer", "prior", "distillation"]
+    assert stages == [*["prior proposer"] * 3, "prior", "distillation"]
     with pytest.raises(RareboxError, match="has not finished"):
         rarebox.load(tmp_path / "m")
     with pytest.raises(RareboxError, match="unfinished run that differs in effort"):
@@ -91,6 +91,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved(tmp_path, sc
     assert state["step"] == 5 and all(value.isfinite().all() for value in state.values())
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_killed_rank_and_match_one(tmp_path, scenes, pretrained, good_model):
     (tmp_path / "slowed.py").write_text(
         f"import os\nopen(f'pid{{os.environ[\"RANK\"]}}', 'w').write(str(os.getpid())){SLOWED}"
@@ -116,4 +117,4 @@ def test_two_processes_survive_a_killed_rank_and_match_one(tmp_path, scenes, pre
     two, one = (rarebox.eval(model, scenes.test)["all"] for model in (tmp_path / "m", good_model))
     assert two["AP50"] == pytest.approx(one["AP50"], abs=4) and two["AP"] == pytest.approx(one["AP"], abs=8)
     sharded = json.loads((tmp_path / "m/log.jsonl").read_text().splitlines()[-1])["val"]["all"]
-    assert sharded == pytest.approx(two, abs=0.5)
+    assert sharded == pytest.approx({key: two[key] for key in sharded}, abs=0.5)

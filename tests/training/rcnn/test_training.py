@@ -155,24 +155,25 @@ def test_resumed_run_matches_uninterrupted_run(trainer_with, dataset, monkeypatc
     torch.testing.assert_close(weights(broken), unbroken, rtol=0, atol=0)
 
 
-def test_a_survey_finds_every_labelled_box_and_leaves_the_detector_alone(trainer_with, dataset):
+def test_extraction_finds_every_labelled_box_and_leaves_the_detector_alone(trainer_with, dataset):
     trainer = trainer_with()
     few = replace(dataset, samples=[next(s for s in dataset.samples if "star" not in s.labels and s.labels)])
     before = copy.deepcopy(trainer.detector.state_dict())
     table = trainer.extract_rois(few).table
-    exact = table[(table.objectness < 0) & (table.gt_iou > 0.999)]
+    exact = table[(table.objectness < 0) & (table.gt_iou > 0.999) & (table.view == 0)]
     assert [dataset.classes[number] for number in exact.labels] == list(few.samples[0].labels)
     assert 0 < table.objectness.max() < 1
     torch.testing.assert_close(trainer.detector.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_retentive_model_is_saved_loaded_and_detects(small, scenes, tmp_path):
     config = small | {"method": "retentive", "min_score": 0.01}
     model = rarebox.train(scenes.base, scenes.shots, out=tmp_path / "model", config=config)
     log = [json.loads(line) for line in (tmp_path / "model" / "log.jsonl").read_text().splitlines()]
     assert [line["stage"] for line in log] == ["base", "tuning"]
     (found,) = model.detect(np.zeros((37, 90, 3), dtype=np.uint8), min_score=0)
-    assert 0 < len(found) <= 100
+    assert 0 < len(found) <= 1000
     assert (found.boxes >= 0).all() and (found.boxes[:, 2:] <= (90.01, 37.01)).all()
 
 

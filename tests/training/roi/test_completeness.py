@@ -18,6 +18,11 @@ def test_a_statement_settles_the_doubt_and_evidence_settles_the_rest():
     assert completeness(marking, [500] * 3, ratio=1.0).doubt(0).tolist() == [1, 1, 0]
 
 
+def test_a_few_look_alikes_do_not_let_a_labelled_class_claim_the_objects_of_an_unlabelled_one():
+    odds = completeness([[UNLABELLED, PRESUMED]], [5, 90], ratio=0.2).log_odds(torch.tensor(0))
+    assert odds.tolist() == [3, -1]
+
+
 def test_without_evidence_the_doubt_falls_smoothly_with_the_boxes():
     doubts = completeness([[PRESUMED] * 100], range(1, 101)).doubt(0)
     assert (doubts[4], doubts[-1]) == (1, 0) and -0.1 < doubts.diff().min() <= doubts.diff().max() <= 0
@@ -32,11 +37,11 @@ def test_far_background_counts_little_where_common_classes_are_unlabelled_unless
 
 
 def test_pseudo_labels_score_like_the_marked_objects_and_respect_statements():
-    def row(view, probability, unmarked):
-        return [view, 0, 0, 9, 9, 0, probability, 0.8, unmarked]
+    def row(view, score, unmarked):
+        return [view, 0, 0, 9, 9, 0, score, unmarked]
 
     rows = torch.tensor(
-        [row(0, 0.5, 0), row(0, 0.5, 0), row(0, 0.48, 1), row(0, 0.25, 1), row(0, 0.1, 1), row(1, 0.5, 1)]
+        [row(0, 0.5, 0), row(0, 0.5, 0), row(0, 0.48, 1), row(0, 0.28, 1), row(0, 0.1, 1), row(1, 0.5, 1)]
     )
     found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED], [COMPLETE]]))
     assert (found.view.tolist(), found.is_sure.tolist(), found.found_ratio.tolist()) == ([0, 0], [True, False], [0.5])

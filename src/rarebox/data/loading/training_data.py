@@ -6,6 +6,7 @@ from dataclasses import replace
 from rarebox.data.dataset import Dataset, is_novel
 from rarebox.data.loading.load import load_dataset
 from rarebox.data.loading.problems import log_problems
+from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath, flattened
 from rarebox.progress import log
 
@@ -22,6 +23,20 @@ def load_training_data(
     if unusable := [name for name in dataset.classes if not counts[name]]:
         log.warning(f"These classes have only crowd or difficult boxes, and are left out: {', '.join(unusable)}.")
     return replace(dataset, classes=tuple(name for name in dataset.classes if counts[name]))
+
+
+def load_validation_data(
+    val: StrPath, images: StrPath | None, classes: Sequence[str], trained_on: Sequence[str]
+) -> Dataset:
+    """Return the data of --val, less the images whose digest begins with one of those that are `trained_on`."""
+    held_out = load_dataset(val, images=images, purpose="val", known_classes=classes)
+    seen, length = set(trained_on), len(trained_on[0]) if trained_on else 0
+    unseen = [sample for sample in held_out.samples if (sample.digest or "")[:length] not in seen]
+    if not any(sample.labels for sample in unseen):
+        raise RareboxError(f"{val}: has no boxes outside the training images, so it cannot serve as --val.")
+    if shared := len(held_out.samples) - len(unseen):
+        log.warning(f"{val}: {shared} of its images are also trained on, and are left out of validation.")
+    return replace(held_out, samples=unseen)
 
 
 def log_classes(counts: Mapping[str, int], images: int) -> None:

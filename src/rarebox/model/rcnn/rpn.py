@@ -13,6 +13,7 @@ from torchvision.ops import nms
 from rarebox.config.architecture import RCNNArchitecture
 from rarebox.model.box_ops import apply_deltas, area, batched_gather, pairwise_iou
 from rarebox.model.device import mixed_precision
+from rarebox.model.interfaces import Proposals
 from rarebox.model.nms import nms_keep_mask
 from rarebox.model.rcnn.fpn import STRIDES, GradientDecoupledLayer, Pyramid, on_device
 
@@ -129,10 +130,10 @@ class RPN(nn.Module):
             logits[..., None] > PADDING_LOGIT, batched_gather(torch.cat(all_boxes, dim=1), chosen), 0.0
         ), logits
 
-    def propose(self, features: Pyramid, size_hw: tuple[int, int], count: int) -> tuple[Tensor, Tensor]:
-        """Return (B, K, 4) boxes, and factors of 1, or 0 for padding: the paper's scores are the head's alone."""
+    def propose(self, features: Pyramid, size_hw: tuple[int, int], min_count: int, max_count: int) -> Proposals:
+        """Return all its proposals, with factors of 1, or 0 for padding: the paper's scores are the head's alone."""
         boxes, logits = self.top_proposals(features, on_device(size_hw[::-1], features.cells.device)[None].float())
-        return boxes[:, :count], (logits[:, :count] > PADDING_LOGIT).float()
+        return Proposals(boxes, (logits > PADDING_LOGIT).float(), self.spec.proposals)
 
     def reset_novel_proposer(self, wanted: bool) -> None:
         """Do nothing: among a thousand proposals, an RPN finds added classes as it is."""

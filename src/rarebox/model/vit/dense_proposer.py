@@ -5,7 +5,7 @@ B: images. h, w: patches down and across. L: blocks. D: their dimensions. T: a t
 """
 
 import copy
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,11 @@ from torch.nn import functional as F
 from rarebox.config.architecture import ViTArchitecture
 from rarebox.model.box_ops import batched_gather, clip_boxes, pairwise_iou
 from rarebox.model.device import mixed_precision
+from rarebox.model.interfaces import Proposals
 from rarebox.model.nms import nms_keep_mask
 from rarebox.model.vit.projection import FixedProjection
+
+LIKELY_OBJECT = 0.1  # the objectness from which a peak needs room among the proposals. No threshold is set lower.
 
 
 class DenseOutput(NamedTuple):
@@ -30,6 +33,10 @@ def cell_centres(rows: int, columns: int, stride: float, device: torch.device) -
     """Return the (rows, columns, 2) x and y of a grid's cells."""
     x, y = ((torch.arange(count, device=device) + 0.5) * stride for count in (columns, rows))
     return torch.stack([x[None, :].expand(rows, -1), y[:, None].expand(-1, columns)], dim=-1)
+
+
+def _is_peak(maps: Tensor) -> Tensor:
+    return maps >= F.max_pool2d(maps[:, None], 3, stride=1, padding=1)[:, 0]
 
 
 def _over_channels(layer: nn.Module, maps: Tensor) -> Tensor:
@@ -95,22 +102,35 @@ class DenseProposer(nn.Module):
         boxes = torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], dim=-1)
         return DenseOutput(logits[..., 0].float(), boxes, log_errors.clamp(-5, 2))
 
-    def propose(self, features: Tensor, size_hw: tuple[int, int], count: int) -> tuple[Tensor, Tensor]:
-        """Return (B, K, 4) boxes and their (B, K) objectness: `count` of its own, and as many of the novel proposer."""
-        tokens = self.tokens(features)
-        decoded = [self.decode(network(tokens), count) for network in (self, self.novel) if network is not None]
-        boxes, objectness = (torch.cat(parts, dim=1) for parts in zip(*decoded, strict=True))
-        return boxes, objectness
+    def propose(self, features: Tensor, size_hw: tuple[int, int], min_count: int, max_count: int) -> Proposals:
+        """Return this proposer's boxes, and then as many of the novel proposer's. A crowded image gets more."""
+        tokens, count = self.tokens(features), min_count
+        outputs = [network(tokens) for network in (self, self.novel) if network is not None]
+        if max_count > min_count:
+            peaks = torch.stack(
+                [(_is_peak(o.logits) & (o.logits.sigmoid() > LIKELY_OBJECT)).sum(dim=(1, 2)) for o in outputs]
+            )
+            count = cast(int, (peaks.max() * 5 // 4).clamp(min_count, max_count).item())
+            torch._check(count >= min_count)
+            torch._check(count <= max_count)
+        boxes, objectness = (
+            torch.cat(parts, dim=1) for parts in zip(*(self.decode(o, count) for o in outputs), strict=True)
+        )
+        return Proposals(boxes, objectness, count)
 
     def decode(self, cells: DenseOutput, count: int) -> tuple[Tensor, Tensor]:
         """Return the (B, K, 4) boxes at the objectness peaks after variance voting and NMS, and their objectness."""
         _, rows, columns = cells.logits.shape
         scores, spec = cells.logits.sigmoid(), self.spec
-        is_peak = scores >= F.max_pool2d(scores[:, None], 3, stride=1, padding=1)[:, 0]
+        is_peak = _is_peak(scores)
         boxes = clip_boxes(cells.boxes, columns * self.patch // 2, rows * self.patch // 2)
         table = torch.cat([boxes, (-2 * cells.log_errors).exp(), scores[..., None]], dim=-1).flatten(1, 2)
         # Empty rows let the smallest image fill the fixed counts.
-        peak_count, voters = max(spec.min_peaks, 2 * count), max(spec.min_voters, 5 * count)
+        peak_count, voters = (
+            cast(int, torch.sym_max(*pair)) for pair in ((spec.min_peaks, 2 * count), (spec.min_voters, 5 * count))
+        )
+        if not torch.compiler.is_exporting():  # an empty row has no vote, and only costs time
+            voters = min(voters, max(table.shape[1], peak_count))
         table, ranks = F.pad(table, (0, 0, 0, voters)), (scores * torch.where(is_peak, 1.0, 0.01)).flatten(1)
         scores, peaks = F.pad(ranks, (0, voters)).topk(peak_count)
         boxes = batched_gather(table, peaks)[..., :4]

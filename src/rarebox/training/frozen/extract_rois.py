@@ -57,7 +57,7 @@ def extract_rois(name: str, detector: ViTDetector, views: ViewDataset) -> RoIFea
         view, generator = views.views[index], torch.Generator().manual_seed(seed_of(run.seed, name, index))
         targets, features = views.encoder(view).to(device), features[None].float()
         count = min(PROPOSALS_KEPT + 2 * len(targets.labels), detector.postprocess.proposals)
-        proposals, objectness = detector.proposer.propose(features, view.size_wh[::-1], count)
+        proposals, objectness, _ = detector.proposer.propose(features, view.size_wh[::-1], count, count)
         boxes, objectness = with_gt_boxes(proposals[0], objectness[0], targets, copies, generator)
         means = detector.pooler.means(features, boxes[None])[0]
         table = label_rois(means, boxes, objectness, targets, len(copies), view, index).to("cpu")

@@ -27,7 +27,6 @@ from rarebox.training.frozen.view_dataset import ViewDataset
 
 PROPOSER_WEIGHT_DECAY = 0.1
 FIRST_ROUND = 0.3  # of the steps
-RARE_EMPHASIS = 2  # the extra weight of a rare class's objects in the first round
 SPECIALIST_STEPS, SPECIALIST_BATCH = 0.15, 2  # the steps as a fraction of the proposer's own
 
 
@@ -55,7 +54,7 @@ def _specialists(
     places = data.draw(repeats, SPECIALIST_BATCH, seed_of(run.seed, distributed.rank()))
     steps = max(1, round(SPECIALIST_STEPS * schedule.steps))
     short = replace(schedule, steps=steps, lr=min(schedule.lr, 2e-3), warmup_steps=min(5, steps // 4))
-    batches = data.batches(places, views.completeness.doubting_all(), rarities)
+    batches = data.batches(places, views.completeness.before_search(), rarities)
     criterion = ProposerCriterion(specialist, run.generator)
     fit("rare classes", criterion, lambda _: batches, optimisers_for(specialist, short.lr), short, run)
     return [specialist]
@@ -75,6 +74,7 @@ def train_proposer(
     Return the views with the evidence of their completeness. Without `teacher_effort` there is no self-training.
     """
     run, key, rarities = views.run, f"{name} pseudo-labels", torch.tensor([*views.encoder.rarity.values()])
+    every_class = torch.ones_like(rarities)
     evidence = run.store.load(key) or {}
 
     def batches(first: int) -> Iterator[list[list[dict[str, Tensor]]]]:
@@ -83,7 +83,7 @@ def train_proposer(
             places, completeness, pseudo = islice(places, first, None), views.completeness, None
             if teacher_effort:
                 first_round = islice(places, max(0, round(FIRST_ROUND * schedule.steps) - first))
-                yield from data.batches(first_round, completeness.doubting_all(), 1 + RARE_EMPHASIS * rarities)
+                yield from data.batches(first_round, completeness.before_search(), every_class)
                 if not evidence:
                     networks = [network, *_specialists(network, data, rarities, schedule)]
                     evidence.update(
@@ -94,7 +94,7 @@ def train_proposer(
                     replace(completeness, found_ratio=evidence["found_ratio"]),
                     PseudoLabels(**evidence),
                 )
-            yield from data.batches(places, completeness, 1 + rarities, pseudo)
+            yield from data.batches(places, completeness, every_class, pseudo)
 
     fit(name, ProposerCriterion(network, run.generator), batches, optimisers_for(network, schedule.lr), schedule, run)
     found_ratio = evidence.get("found_ratio", views.completeness.found_ratio)

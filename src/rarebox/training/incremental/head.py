@@ -36,7 +36,7 @@ def with_false_positives(rois: RoIFeatures, detector: Detector, card: ModelCard)
     is_complete = rois.completeness.marking.cpu()[table.view] == COMPLETE
     suspects = table.far_from_gt & is_complete.any(dim=1)
     logits = head.classifier(head.project(table.features[suspects].to(detector.device).float()))
-    scores = head.probabilities(logits).cpu() * is_complete[suspects, : card.trained_classes]
+    scores = detector.class_probabilities(logits).cpu() * is_complete[suspects, : card.trained_classes]
     if PRESETS[card.settings["preset"]].scores_use_objectness:
         scores *= table.objectness[suspects, None]
     rows, wrong = (scores > FALSE_POSITIVE_SCORE).nonzero().T

@@ -37,6 +37,7 @@ from rarebox.training.roi.label_store import OBJECT, LabelStore
 from rarebox.training.roi.replay import MAX_EXEMPLARS, ReplayBuffer
 from rarebox.training.roi.table import RoITable
 from rarebox.training.trainer import trainer_for
+from rarebox.training.validation import validate
 
 MAX_NEW_EXEMPLARS = 5 * MAX_EXEMPLARS  # from which the replay buffer chooses
 
@@ -126,20 +127,25 @@ class IncrementalLearner:
 
         table = RoITable.concat([self.replay.rois, fresh[fresh.view >= old]])
         card = replace(card, nearest=before.nearest | nearest_classes(head, table, card, len(before.classes), given))
-        self.card = calibrated(card, self.detector, dataset, views, given, before)
+        self.card = calibrated(card, self.detector, dataset, views, given, {}, before)
         self.replay = ReplayBuffer(table, labels, exemplars).bounded([*map(card.classes.index, card.added)])
         self.pending, self._given_boxes = {}, set()
 
 
-def add_to_model(model: Path, dataset: Dataset, out: Path, fingerprint: Mapping[str, Any]) -> None:
+def add_to_model(
+    model: Path, dataset: Dataset, held_out: Dataset | None, out: Path, fingerprint: Mapping[str, Any]
+) -> None:
     """Load a model, fit it to the dataset with the fingerprint's seed and effort, and save it as `out`."""
     learner = IncrementalLearner.load(model)
     for sample in dataset.samples:
         # Whoever gives `add` an image without boxes says that it holds none of the classes that its source labels.
         learner.add_labels(sample if sample.labels else replace(sample, complete=sample.labelled))
     with open_run_dir(out, fingerprint) as store:
+        run = Run(fingerprint["seed"], learner.detector.device, store)
         if learner.pending:
-            learner.fit(Run(fingerprint["seed"], learner.detector.device, store), fingerprint["effort"])
+            learner.fit(run, fingerprint["effort"])
+        if held_out is not None:
+            learner.card = validate(learner.card, learner.detector, held_out, STAGE.name, run)
         if (model / GEOMETRY_FILE).is_file():
             shutil.copyfile(model / GEOMETRY_FILE, out / GEOMETRY_FILE)
         learner.card = replace(learner.card, run=dict(fingerprint))

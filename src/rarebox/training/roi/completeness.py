@@ -13,8 +13,11 @@ from torch import Tensor
 from rarebox.training.augment.views import PRESUMED, UNLABELLED, TargetEncoder, View
 
 PRIOR_UNMARKED = 3.0  # objects of each class that are assumed to be unmarked before any is seen
+SUSPECTED_UNMARKED = 15.0  # and that are suspected until the images have been searched
+UNLABELLED_ODDS = 3.0  # log: where a class is not labelled, it is far commoner than its few boxes say
+MISSED_ODDS = -1.0  # log: anywhere, an object may have been overlooked
 # The fraction of unmarked objects that a detector's false positives alone suggest, and that which leaves no doubt.
-NOISE_FRACTION, PARTLY_MARKED_FRACTION = 0.05, 0.25
+NOISE_FRACTION, PARTLY_MARKED_FRACTION = 0.15, 0.3
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,32 @@ class Completeness:
         """Return the same on that device."""
         return Completeness(self.marking.to(device), self.box_counts.to(device), self.found_ratio.to(device))
 
-    def doubting_all(self) -> "Completeness":
-        """Return the state before there is evidence, in which only a statement makes a class complete."""
-        return replace(self, found_ratio=torch.ones_like(self.found_ratio))
+    def before_search(self) -> "Completeness":
+        """Return the state before there is evidence, in which a class of few boxes is in doubt.
+
+        A network learns a few unmarked objects by heart as background. Many only lower all of the class's scores alike.
+        """
+        return replace(self, found_ratio=SUSPECTED_UNMARKED / self.box_counts.clamp(min=1))
 
     def unmarked_fraction(self, index: int) -> float:
         """Return the fraction of a class's objects that the evidence says have no box, where the class is PRESUMED."""
         return round(float(self.found_ratio[index] / (1 + self.found_ratio[index])), 2)
 
     @cached_property
+    def _unmarked_ratio(self) -> Tensor:
+        return self.found_ratio + PRIOR_UNMARKED / self.box_counts.clamp(min=1)
+
+    def log_odds(self, views: Tensor) -> Tensor:
+        """Return (..., C): the log of how many unmarked objects of each class those views have for each marked one."""
+        presumed, marking = self._unmarked_ratio.log().clamp(MISSED_ODDS, UNLABELLED_ODDS), self.marking[views]
+        odds = torch.where(
+            marking == UNLABELLED, UNLABELLED_ODDS, torch.where(marking == PRESUMED, presumed, MISSED_ODDS)
+        )
+        return odds.masked_fill(self.box_counts == 0, MISSED_ODDS)
+
+    @cached_property
     def _doubt_by_class(self) -> Tensor:
-        unmarked = self.found_ratio * self.box_counts + PRIOR_UNMARKED
-        fraction = unmarked / (unmarked + self.box_counts)
+        fraction = self._unmarked_ratio / (1 + self._unmarked_ratio)
         return ((fraction - NOISE_FRACTION) / (PARTLY_MARKED_FRACTION - NOISE_FRACTION)).clamp(0, 1)
 
     def doubt(self, views: Tensor | int) -> Tensor:

@@ -22,8 +22,6 @@ NOISE = 0.5
 VARIANCE_TRANSFER_SCALE = 0.8
 # An RoI away from the labels is background up to the first objectness, and surely some object from the second.
 OBJECT_LIKE, SURELY_OBJECT = 0.2, 0.5
-UNMARKED_ODDS = 3.0  # log: a class is far commoner than its few marked examples say
-MISSED_ODDS = -1.0  # log: an object of a labelled class may have been overlooked
 REJECTED_HARDNESS = 3.0  # a person's correction weighs as much as that many of the hardest background RoIs
 # The fraction of the steps before pseudo-labels take part. Any sooner, and a rare class can swallow its look-alike.
 LABELS_FIRST = 0.6
@@ -63,8 +61,10 @@ class RoISampler:
     def label_log_prior(self, rows: Tensor) -> Tensor:
         """Return (R, N) log-weights of what each of those rows may be. A rejected one may be all but one class."""
         labels, rejected = self.table.labels[rows, None], self.table.rejected[rows, None]
-        doubt, classes = self.completeness.doubt(self.table.view[rows]), self.completeness.marking.shape[1]
-        odds = F.pad(MISSED_ODDS + doubt * (UNMARKED_ODDS - MISSED_ODDS), (0, 1))
+        odds, classes = (
+            F.pad(self.completeness.log_odds(self.table.view[rows]), (0, 1)),
+            self.completeness.marking.shape[1],
+        )
         is_rejected = (rejected != NOT_REJECTED) & (labels == classes)
         prior = torch.where(is_rejected, odds.clamp(max=0), odds.where(self.pseudo_candidates[rows, None], -math.inf))
         return prior.masked_fill(torch.arange(classes + 1, device=rows.device) == rejected, -math.inf).scatter(
