@@ -2,10 +2,11 @@ import pytest
 from samples import sample
 
 from rarebox.config.architecture import ViTArchitecture
+from rarebox.config.model_card import ModelCard
 from rarebox.config.settings import settings_from
 from rarebox.data.dataset import Dataset
 from rarebox.data.transforms import ResizeSpec
-from rarebox.training.auto_config import auto_image_size, untiled_classes, with_room
+from rarebox.training.auto_config import auto_image_size, untiled_classes, with_room, with_tiles_for
 
 
 @pytest.mark.parametrize(
@@ -36,3 +37,11 @@ def test_a_rare_class_of_small_objects_has_a_say_beside_many_large_ones():
     data = Dataset([large, small], ("a", "b"))
     assert auto_image_size(settings_from({}), data, 14) == (448, 533)
     assert untiled_classes(data, ResizeSpec(448, multiple=14), 533) == ["a"]
+
+
+@pytest.mark.parametrize(("may_tile", "tile", "untiled"), [(True, 533, ["a"]), (False, 0, [])])
+def test_a_small_class_that_is_added_gets_tiles_of_its_own_unless_the_user_ruled_them_out(may_tile, tile, untiled):
+    size, settings = {"long_side": 448, "multiple": 14}, {"preset": "fast", "tile": 0}
+    card = ModelCard(["a", "b"], {}, {}, settings, {}, size, may_tile=may_tile)
+    card = with_tiles_for(card, Dataset([sample([0, 0, 40, 40], "b", (4000, 3000))], ("b",)))
+    assert (card.settings["tile"], card.untiled) == (tile, untiled)

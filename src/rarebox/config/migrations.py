@@ -62,6 +62,7 @@ def _card_1(card: Content) -> Content:
         "settings": settings | {"tile": card["settings"]["tile"] or 0},
         "architecture": architecture | {"has_base_head": method == "retentive", "has_incremental_head": was_added_to},
         "run": {name: value for name, value in card["run"].items() if value != defaults.get(name)},
+        "may_tile": card["run"].get("tile") != 0,
         "format": 2,
     }
 

@@ -58,6 +58,7 @@ class ModelCard:
     checksums: dict[str, int] = field(default_factory=dict)  # of each tensor file, and of this card
     image_digests: list[str] = field(default_factory=list)  # of the training images, to notice them in test data
     checks: dict[str, ClassCheck] = field(default_factory=dict)
+    may_tile: bool = True  # false if the user asked for no tiles, which `add` then leaves so
     untiled: list[str] = field(default_factory=list)  # the classes too large to be looked for in the model's tiles
     architecture: Architecture = field(default_factory=ViTArchitecture)
     format: int = FORMAT

@@ -83,12 +83,12 @@ def untiled_classes(dataset: Dataset, size: ResizeSpec, tile: int) -> list[str]:
 
 
 def with_tiles_for(card: ModelCard, dataset: Dataset) -> ModelCard:
-    """Return the card of a model without tiles with some for those of the dataset's classes that are too small."""
+    """Return the card with tiles for those of the dataset's classes that need some. A tile size that it has stays."""
     size = card.working_size
-    if card.settings["tile"] or not dataset.classes or not PRESETS[card.settings["preset"]].frozen:
-        return replace(card, untiled=[name for name in card.untiled if name not in _too_small(dataset, size)])
-    if not (small := _too_small(dataset, size)):
+    if not card.may_tile or not PRESETS[card.settings["preset"]].frozen or not (small := _too_small(dataset, size)):
         return card
+    if card.settings["tile"]:
+        return replace(card, untiled=[name for name in card.untiled if name not in small])
     tile = _tile_for(min(small.values()), size.long_side // size.multiple, size.multiple, dataset)
     untiled = [name for name in card.classes if name not in small] if tile else []
     return replace(card, settings=card.settings | {"tile": tile}, untiled=untiled)

@@ -55,6 +55,7 @@ def init_model(dataset: Dataset, settings: Settings) -> tuple[ModelCard, Detecto
             size=asdict(size),
             trained_classes=len(dataset.classes),
             image_digests=digests_of(dataset),
+            may_tile=settings.tile != 0,
             untiled=untiled_classes(dataset, size, resolved.tile) if settings.tile == "auto" else [],
             architecture=architecture,
         )

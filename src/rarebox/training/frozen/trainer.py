@@ -98,4 +98,4 @@ class FrozenTrainer:
 
     def extract_rois(self, dataset: Dataset) -> RoIFeatures:
         """Return the pooled RoIs of all the data."""
-        return self._rois(Stage("survey", trains="head"), dataset)
+        return self._rois(Stage("extraction", trains="head"), dataset)
