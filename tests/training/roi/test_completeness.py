@@ -23,6 +23,11 @@ def test_a_few_look_alikes_do_not_let_a_labelled_class_claim_the_objects_of_an_u
     assert odds.tolist() == [3, -1]
 
 
+def test_a_partly_marked_class_claims_unmarked_objects_where_no_class_is_unlabelled():
+    odds = completeness([[PRESUMED, COMPLETE]], [30, 90], ratio=0.3).log_odds(torch.tensor(0))
+    assert odds.tolist() == [3, -1]
+
+
 def test_without_evidence_the_doubt_falls_smoothly_with_the_boxes():
     doubts = completeness([[PRESUMED] * 100], range(1, 101)).doubt(0)
     assert (doubts[4], doubts[-1]) == (1, 0) and -0.1 < doubts.diff().min() <= doubts.diff().max() <= 0

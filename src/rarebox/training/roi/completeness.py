@@ -13,11 +13,10 @@ from torch import Tensor
 from rarebox.training.augment.views import PRESUMED, UNLABELLED, TargetEncoder, View
 
 PRIOR_UNMARKED = 3.0  # objects of each class that are assumed to be unmarked before any is seen
-SUSPECTED_UNMARKED = 15.0  # and that are suspected until the images have been searched
 UNLABELLED_ODDS = 3.0  # log: where a class is not labelled, it is far commoner than its few boxes say
 MISSED_ODDS = -1.0  # log: anywhere, an object may have been overlooked
 # The fraction of unmarked objects that a detector's false positives alone suggest, and that which leaves no doubt.
-NOISE_FRACTION, PARTLY_MARKED_FRACTION = 0.15, 0.3
+NOISE_FRACTION, PARTLY_MARKED_FRACTION = 0.05, 0.25
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,8 @@ class Completeness:
         return Completeness(self.marking.to(device), self.box_counts.to(device), self.found_ratio.to(device))
 
     def before_search(self) -> "Completeness":
-        """Return the state before there is evidence, in which a class of few boxes is in doubt.
-
-        A network learns a few unmarked objects by heart as background. Many only lower all of the class's scores alike.
-        """
-        return replace(self, found_ratio=SUSPECTED_UNMARKED / self.box_counts.clamp(min=1))
+        """Return the state before there is evidence, in which only a statement makes a class complete."""
+        return replace(self, found_ratio=torch.ones_like(self.found_ratio))
 
     def unmarked_fraction(self, index: int) -> float:
         """Return the fraction of a class's objects that the evidence says have no box, where the class is PRESUMED."""
@@ -58,8 +54,16 @@ class Completeness:
         return self.found_ratio + PRIOR_UNMARKED / self.box_counts.clamp(min=1)
 
     def log_odds(self, views: Tensor) -> Tensor:
-        """Return (..., C): the log of how many unmarked objects of each class those views have for each marked one."""
-        presumed, marking = self._unmarked_ratio.log().clamp(MISSED_ODDS, UNLABELLED_ODDS), self.marking[views]
+        """Return (..., C): the log-odds that an unmarked object in those views is of each class, against its prior.
+
+        The evidence understates how much of a class is unmarked, so the doubt sets the odds. But beside a class that is
+        not labelled, the evidence may be that class's objects, and is taken as it is.
+        """
+        marking = self.marking[views]
+        has_unlabelled = ((marking == UNLABELLED) & (self.box_counts > 0)).any(dim=-1, keepdim=True)
+        by_evidence = self._unmarked_ratio.log().clamp(MISSED_ODDS, UNLABELLED_ODDS)
+        by_doubt = MISSED_ODDS + self._doubt_by_class * (UNLABELLED_ODDS - MISSED_ODDS)
+        presumed = torch.where(has_unlabelled, by_evidence, by_doubt)
         odds = torch.where(
             marking == UNLABELLED, UNLABELLED_ODDS, torch.where(marking == PRESUMED, presumed, MISSED_ODDS)
         )
