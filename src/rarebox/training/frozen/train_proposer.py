@@ -27,6 +27,8 @@ from rarebox.training.frozen.view_dataset import ViewDataset
 
 PROPOSER_WEIGHT_DECAY = 0.1
 FIRST_ROUND = 0.3  # of the steps
+# The extra weight of a rare class's objects in the first round. Without it, the search misses small rare objects.
+RARE_EMPHASIS = 2
 SPECIALIST_STEPS, SPECIALIST_BATCH = 0.15, 2  # the steps as a fraction of the proposer's own
 
 
@@ -74,7 +76,6 @@ def train_proposer(
     Return the views with the evidence of their completeness. Without `teacher_effort` there is no self-training.
     """
     run, key, rarities = views.run, f"{name} pseudo-labels", torch.tensor([*views.encoder.rarity.values()])
-    every_class = torch.ones_like(rarities)
     evidence = run.store.load(key) or {}
 
     def batches(first: int) -> Iterator[list[list[dict[str, Tensor]]]]:
@@ -83,7 +84,7 @@ def train_proposer(
             places, completeness, pseudo = islice(places, first, None), views.completeness, None
             if teacher_effort:
                 first_round = islice(places, max(0, round(FIRST_ROUND * schedule.steps) - first))
-                yield from data.batches(first_round, completeness.before_search(), every_class)
+                yield from data.batches(first_round, completeness.before_search(), 1 + RARE_EMPHASIS * rarities)
                 if not evidence:
                     networks = [network, *_specialists(network, data, rarities, schedule)]
                     evidence.update(
@@ -94,7 +95,7 @@ def train_proposer(
                     replace(completeness, found_ratio=evidence["found_ratio"]),
                     PseudoLabels(**evidence),
                 )
-            yield from data.batches(places, completeness, every_class, pseudo)
+            yield from data.batches(places, completeness, 1 + rarities, pseudo)
 
     fit(name, ProposerCriterion(network, run.generator), batches, optimisers_for(network, schedule.lr), schedule, run)
     found_ratio = evidence.get("found_ratio", views.completeness.found_ratio)
