@@ -20,9 +20,10 @@ def test_a_model_learns_common_and_rare_shapes(good_model, scenes):
     assert scores["novel"]["AP50"] > 80
 
 
-def test_each_class_gets_an_estimate_and_a_rare_one_gets_advice(good_model):
+def test_common_classes_get_an_estimate_and_a_rare_one_gets_advice(good_model):
     card = rarebox.load(good_model).card
-    assert all(check.estimated_ap50 > 70 for check in card.checks.values())
+    estimates = {name: check.estimated_ap50 for name, check in card.checks.items()}
+    assert estimates.pop("star") is None and all(ap50 > 70 for ap50 in estimates.values())
     assert "more boxes" in advice(card, "star")
 
 

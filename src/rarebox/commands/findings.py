@@ -29,7 +29,7 @@ def advice(card: ModelCard, name: str) -> str:
     check = card.checks[name]
     if not check.found:
         return "see the warning"
-    if check.estimated_ap50 is None and card.counts[name] < FEW_BOXES:
+    if check.held_out_ratio is None and card.counts[name] < FEW_BOXES:
         return "boxes from more images"
     if check.confused_with and (check.estimated_ap50 or 0) < GOOD_AP50:
         return f"more boxes of it and of {check.confused_with}, with which it is confused"

@@ -26,6 +26,7 @@ ONE_BOX_THRESHOLD = 0.21  # and in step with the square root of the boxes: a cla
 USUAL_SCORE = 0.7  # of a well-learned class on its own boxes. One that scores less has its threshold lowered in step.
 MIN_THRESHOLD = 0.1
 BOXES_CHECKED = 30  # of each class
+MIN_BOXES_ESTIMATED = 20  # the cross-validated AP50 of five boxes can be wrong by 70 points
 
 
 def default_threshold(boxes: int, preset: str) -> float:
@@ -118,7 +119,7 @@ def calibrated(
             taken_for=Counter(rivals).most_common(1)[0][0] if 2 * len(rivals) > len(scores) else None,
             unmarked=views.completeness.unmarked_fraction(card.classes.index(name)) if views else 0.0,
             score=typical,
-            estimated_ap50=estimate.ap50 if estimate else None,
+            estimated_ap50=estimate.ap50 if estimate and card.counts[name] >= MIN_BOXES_ESTIMATED else None,
             held_out_ratio=round(estimate.held_out_ratio, 3) if estimate else None,
             confused_with=card.classes[estimate.confused_with]
             if estimate and estimate.confused_with is not None
