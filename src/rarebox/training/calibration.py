@@ -103,21 +103,22 @@ def calibrated(
     )
     preset = card.settings["preset"]
     for name in names:
-        _, sides, scores, winners = rows[rows[:, 0] == card.classes.index(name)].T
-        usual, estimate = default_threshold(card.counts[name], preset), estimates.get(card.classes.index(name))
+        index = card.classes.index(name)
+        _, sides, scores, winners = rows[rows[:, 0] == index].T
+        usual, estimate = default_threshold(card.counts[name], preset), estimates.get(index)
         typical = round(float(scores.quantile(0.6)), 3) if len(scores) else 0.0
         if len(scores) and not PRESETS[preset].threshold:
             usual = round(max(MIN_THRESHOLD, usual * min(1.0, typical / USUAL_SCORE)), 2)
         if before is None or name not in before.classes or before.thresholds[name] == _automatic(before, name):
             thresholds[name] = usual
-        rivals = [card.classes[int(index)] for index in winners if index >= 0 and card.classes[int(index)] != name]
+        rivals = [card.classes[int(winner)] for winner in winners if winner >= 0 and winner != index]
         checks[name] = ClassCheck(
             boxes=len(scores),
             found=int((scores >= thresholds[name]).sum()),
             threshold=usual,
             side=round(float(sides.median()), 1) if len(sides) else 0.0,
             taken_for=Counter(rivals).most_common(1)[0][0] if 2 * len(rivals) > len(scores) else None,
-            unmarked=views.completeness.unmarked_fraction(card.classes.index(name)) if views else 0.0,
+            unmarked=views.completeness.unmarked_fraction(index) if views else 0.0,
             score=typical,
             estimated_ap50=estimate.ap50 if estimate and card.counts[name] >= MIN_BOXES_ESTIMATED else None,
             held_out_ratio=round(estimate.held_out_ratio, 3) if estimate else None,

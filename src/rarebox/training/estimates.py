@@ -59,8 +59,8 @@ def cross_validate(table: RoITable, completeness: Completeness, effort: float, r
             inputs, in_first = table.features[rows].to(run.device).float(), halves[0][rows, None]
             first, second = (head.probabilities(head(inputs).logits).half().cpu() for head in heads)
             held_out[rows], seen[rows] = torch.where(in_first, second, first), torch.where(in_first, first, second)
-    is_proposal, doubts = table.objectness >= 0, completeness.doubt(table.view.unique())
-    place = table.view.unique(return_inverse=True)[1]
+    views, place = table.view.unique(return_inverse=True)
+    is_proposal, doubts = table.objectness >= 0, completeness.doubt(views)
     for index in range(len(completeness.box_counts)):
         is_true, objects = _best_on_each_object(table, index)
         if all((is_true & half).any() for half in halves):
