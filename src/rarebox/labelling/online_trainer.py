@@ -23,7 +23,7 @@ from rarebox.model.roi_head import Classifier
 from rarebox.training.augment.views import TargetEncoder, View
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.run import Run
-from rarebox.training.frozen.dense_loss import ProposerCriterion, cell_targets, object_sums
+from rarebox.training.frozen.dense_loss import ProposerBatch, ProposerCriterion, cell_targets, object_sums
 from rarebox.training.frozen.extract_rois import extract_rois
 from rarebox.training.frozen.feature_source import FeatureSource
 from rarebox.training.frozen.train_proposer import optimisers_for
@@ -159,8 +159,8 @@ class OnlineTrainer:
             )
             return {"tokens": tokens, "targets": cells}
 
-        def batches(first: int) -> Iterator[list[list[dict[str, Tensor]]]]:
-            return ([[*map(crop, indices)]] for indices in drawn[first:])
+        def batches(first: int) -> Iterator[list[ProposerBatch]]:
+            return ([ProposerBatch.of([*map(crop, indices)])] for indices in drawn[first:])
 
         schedule = Schedule(steps, PROPOSER_LR, 1, max_grad_norm=2.0)
         fit("proposer", ProposerCriterion(proposer, run.generator), batches, self._optimisers, schedule, run)

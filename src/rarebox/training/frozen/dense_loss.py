@@ -1,5 +1,6 @@
 """FCOS-style target assignment, and the quality focal, GIoU and Laplace losses. P: cells or patches. G: objects."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -94,9 +95,26 @@ def quality_focal_loss(logits: Tensor, qualities: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, qualities, reduction="none") * (logits.sigmoid() - qualities) ** 2
 
 
-def _padded(maps: list[Tensor]) -> Tensor:
-    rows, columns = (max(m.shape[axis] for m in maps) for axis in (0, 1))
-    return torch.stack([F.pad(m, (0, 0, 0, columns - m.shape[1], 0, rows - m.shape[0])) for m in maps]).float()
+class ProposerBatch(NamedTuple):
+    """The views of one training step, padded to one size. B: views. T: a token's dimensions."""
+
+    tokens: Tensor  # (B, h, w, T)
+    targets: Tensor  # (B, 2h, 2w, 7) from `cell_targets`
+    present: Tensor  # (B, 1, h, w) 0 in the padding
+
+    @classmethod
+    def of(cls, views: Sequence[Mapping[str, Tensor]], min_hw: tuple[int, int] = (0, 0)) -> "ProposerBatch":
+        """Stack views that each have "tokens" and "targets", on a grid of at least `min_hw` patches."""
+        first = views[0]["tokens"]
+        rows, columns = (max(min_hw[axis], *(view["tokens"].shape[axis] for view in views)) for axis in (0, 1))
+        tokens = first.new_zeros(len(views), rows, columns, first.shape[2])
+        targets = views[0]["targets"].new_zeros(len(views), 2 * rows, 2 * columns, 7)
+        present = targets.new_zeros(len(views), 1, rows, columns)
+        for number, view in enumerate(views):
+            h, w, _ = view["tokens"].shape
+            tokens[number, :h, :w], targets[number, : 2 * h, : 2 * w] = view["tokens"], view["targets"]
+            present[number, :, :h, :w] = 1
+        return cls(tokens, targets, present)
 
 
 class ProposerCriterion(nn.Module):
@@ -106,10 +124,9 @@ class ProposerCriterion(nn.Module):
         super().__init__()
         self.proposer, self.generator = proposer, generator
 
-    def forward(self, views: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Return the losses by name, for views that each have "tokens" and the "targets" of `cell_targets`."""
-        tokens, targets = (_padded([view[name] for view in views]) for name in ("tokens", "targets"))
-        present = _padded([torch.ones_like(view["tokens"][..., :1]) for view in views]).permute(0, 3, 1, 2)
+    def forward(self, batch: ProposerBatch) -> dict[str, Tensor]:
+        """Return the losses by name."""
+        tokens, targets, present = batch.tokens.float(), batch.targets, batch.present
         kept = torch.empty_like(tokens[:, :1, :1]).bernoulli_(1 - TOKEN_DROPOUT, generator=self.generator)
         with mixed_precision(tokens.device):
             cells = self.proposer(tokens * (kept / (1 - TOKEN_DROPOUT)), present)

@@ -14,7 +14,7 @@ from rarebox.data.sampling import endless_indices
 from rarebox.model.vit.dense_proposer import DenseProposer
 from rarebox.prefetch import batched
 from rarebox.training.engine import distributed
-from rarebox.training.frozen.dense_loss import cell_targets, object_sums
+from rarebox.training.frozen.dense_loss import ProposerBatch, cell_targets, object_sums
 from rarebox.training.frozen.pseudo_labels import PseudoLabels
 from rarebox.training.frozen.spill_buffer import SpillBuffer
 from rarebox.training.frozen.view_dataset import ViewDataset
@@ -108,19 +108,23 @@ class ProposerData:
         completeness: Completeness,
         class_weights: Tensor,
         pseudo: PseudoLabels | None = None,
-    ) -> Iterator[list[list[dict[str, Tensor]]]]:
+    ) -> Iterator[list[ProposerBatch]]:
         """Yield the batches of those places in `indices`, as `fit` takes them for `ProposerCriterion`.
 
         `class_weights` is (C,): how much each class's objects count. At 0 they are background.
         """
         slots: dict[int, int] = {}
+        # A CUDA graph replays one shape, and on a GPU padding costs next to nothing.
+        sizes_wh = np.array([self.views.views[index].size_wh for index in self.indices])
+        width, height = (sizes_wh.max(axis=0) // self.views.features.backbone.patch).tolist()
+        min_hw = (height, width) if self.views.run.device.type == "cuda" else (0, 0)
         with SpillBuffer(self.views.run.device) as targets:
             for batch in places:
                 for place in batch:
                     if place not in slots:
                         slots[place] = len(slots)
                         targets.append({"targets": self._targets(place, completeness, class_weights, pseudo)})
-                yield [[self.tokens[place] | targets[slots[place]] for place in batch]]
+                yield [ProposerBatch.of([self.tokens[place] | targets[slots[place]] for place in batch], min_hw)]
 
     def draw(self, repeats: Sequence[float] | np.ndarray, batch_size: int, seed: int) -> Iterator[list[int]]:
         """Yield this process's part of each batch, as places in `indices`, each as often as its repeats say."""

@@ -20,7 +20,7 @@ from rarebox.training.engine.checkpoints import MemoryStore
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.muon import Muon
 from rarebox.training.engine.run import seed_of
-from rarebox.training.frozen.dense_loss import ProposerCriterion
+from rarebox.training.frozen.dense_loss import ProposerBatch, ProposerCriterion
 from rarebox.training.frozen.proposer_data import ProposerData
 from rarebox.training.frozen.pseudo_labels import PseudoLabels, find_pseudo_labels
 from rarebox.training.frozen.view_dataset import ViewDataset
@@ -78,7 +78,7 @@ def train_proposer(
     run, key, rarities = views.run, f"{name} pseudo-labels", torch.tensor([*views.encoder.rarity.values()])
     evidence = run.store.load(key) or {}
 
-    def batches(first: int) -> Iterator[list[list[dict[str, Tensor]]]]:
+    def batches(first: int) -> Iterator[list[ProposerBatch]]:
         with ProposerData.open(views, detector.proposer) as data:
             places = data.draw(views.repeats[data.indices], batch_size, seed_of(run.seed, name, distributed.rank()))
             places, completeness, pseudo = islice(places, first, None), views.completeness, None

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +23,7 @@ EXCLUDED_BELOW = 0.1  # the probability under which an unmarked RoI is trained n
 PSEUDO_LABEL_CONFIDENCE = 0.85  # the probability from which an unmarked RoI trains its class
 
 
-@dataclass(frozen=True)
-class RoIBatch:
+class RoIBatch(NamedTuple):
     """The RoIs of one training step."""
 
     features: Tensor  # (R, ...) as the pooler gives them
