@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from rarebox.config.architecture import ViTArchitecture
 from rarebox.model.box_ops import batched_gather, clip_boxes, pairwise_iou
+from rarebox.model.cuda_graphs import read_count
 from rarebox.model.device import mixed_precision
 from rarebox.model.interfaces import Proposals
 from rarebox.model.nms import nms_keep_mask
@@ -110,7 +111,7 @@ class DenseProposer(nn.Module):
             peaks = torch.stack(
                 [(_is_peak(o.logits) & (o.logits.sigmoid() > LIKELY_OBJECT)).sum(dim=(1, 2)) for o in outputs]
             )
-            count = cast(int, (peaks.max() * 5 // 4).clamp(min_count, max_count).item())
+            count = read_count((peaks.max() * 5 // 4).clamp(min_count, max_count), usual=min_count)
             torch._check(count >= min_count)
             torch._check(count <= max_count)
         boxes, objectness = (

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from rarebox.errors import RareboxError
+from rarebox.model.cuda_graphs import Graphed
 from rarebox.progress import log, track
 from rarebox.training.engine import distributed
 from rarebox.training.engine.run import Run, seed_of
@@ -73,6 +74,45 @@ def _accumulate(network: nn.Module, micro_batches: Sequence[Any]) -> dict[str, T
     return means
 
 
+def _is_all_tensors(micro_batch: Any) -> bool:
+    return isinstance(micro_batch, tuple) and all(isinstance(field, Tensor | None) for field in micro_batch)
+
+
+def _step_function(
+    network: nn.Module, optimisers: Sequence[Optimizer], max_grad_norm: float | None, run: Run
+) -> Callable[[Sequence[Any], float], dict[str, Tensor]]:
+    """Return a function that trains on one batch at a learning rate, and returns the mean losses.
+
+    In a single process on a GPU, it replays a CUDA graph if the micro-batches are tuples of tensors alone.
+    """
+    weights = [weight for weight in network.parameters() if weight.requires_grad]
+    groups = [group for optimiser in optimisers for group in optimiser.param_groups]
+
+    def step(micro_batches: Sequence[Any], lr: float | Tensor) -> dict[str, Tensor]:
+        network.zero_grad()
+        losses = _accumulate(network, micro_batches)
+        if max_grad_norm:
+            nn.utils.clip_grad_norm_(weights, max_grad_norm)
+        # A fused optimiser can always be captured, but wants to be told when, and only then.
+        is_captured = isinstance(lr, Tensor) and torch.cuda.is_current_stream_capturing()
+        for group in groups:
+            group.update(lr=lr, capturable=is_captured)
+        for optimiser in optimisers:
+            optimiser.step()
+        return losses
+
+    if run.device.type != "cuda" or distributed.world_size() > 1:
+        return step
+    graphed = Graphed(step, run.generator)
+
+    def replayed_step(micro_batches: Sequence[Any], lr: float) -> dict[str, Tensor]:
+        if all(map(_is_all_tensors, micro_batches)):
+            return graphed(micro_batches, torch.full((), lr, device=run.device))
+        return step(micro_batches, lr)
+
+    return replayed_step
+
+
 def fit(
     stage: str,
     criterion: nn.Module,
@@ -96,20 +136,14 @@ def fit(
     if distributed.world_size() > 1:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its successor is not in torch 2.11
             network = DistributedDataParallel(criterion, broadcast_buffers=False)
+    train_on = _step_function(network, optimisers, schedule.max_grad_norm, run)
     recent: list[dict[str, Tensor]] = []
     logged = saved = time.monotonic()
     stream = batches(first) if first < schedule.steps else iter(())
     for step in track(range(first, schedule.steps), f"Training: {stage}", schedule.steps, first):
         run.check_cancelled()
         run.generator.manual_seed(seed_of(run.seed, stage, step, distributed.rank()))
-        criterion.zero_grad()
-        recent.append(_accumulate(network, next(stream)))
-        if schedule.max_grad_norm:
-            nn.utils.clip_grad_norm_(weights.values(), schedule.max_grad_norm)
-        for optimiser in optimisers:
-            for group in optimiser.param_groups:
-                group["lr"] = schedule.lr_at(step)
-            optimiser.step()
+        recent.append(train_on(next(stream), schedule.lr_at(step)))
 
         # The host waits for the device only here, between steps. Each process would see its own time.
         done, now = step + 1, time.monotonic()

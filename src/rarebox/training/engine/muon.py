@@ -32,10 +32,10 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        """Update every weight from its gradient."""
+        """Update every weight from its gradient. The rate may be a tensor, as a CUDA graph needs."""
         for group in self.param_groups:
             for weight in group["params"]:
                 momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
                 update = orthogonalise(weight.grad.lerp(momentum.lerp_(weight.grad, 0.1), 0.9).flatten(1))
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(update.reshape(weight.shape), alpha=-0.2 * group["lr"] * max(update.shape) ** 0.5)
+                weight.sub_(update.reshape(weight.shape) * (0.2 * max(update.shape) ** 0.5 * group["lr"]))

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import tee
 from pathlib import Path
 
@@ -29,25 +30,39 @@ from rarebox.progress import log
 from rarebox.training.augment.views import View
 from rarebox.training.frozen.feature_source import run_backbone
 
+GPU_MEMORY_FRACTION = 0.4  # of what is free
+
 
 class DiskFeatureCache:
-    """A `FeatureSource` whose files are named by a hash of the pixels, the backbone's weights and the precision."""
+    """A `FeatureSource` whose files are named by a hash of the pixels, the backbone's weights and the precision.
+
+    A GPU computes features faster than a disk stores them, so there only those that do not fit in its memory get files.
+    """
 
     def __init__(self, backbone: FrozenViT, device: torch.device) -> None:
         self.backbone, self.device = backbone, device
-        self.salt = f"{checksum(backbone.state_dict())} {backbone.blocks} {has_bf16(device)}"
         self.folder, self.limit = cache_dir.cache_folder(), cache_dir.limit_bytes()
         self.started = time.time() - 1
         self.free_bytes = 0  # bytes that may be written before the folder is measured again
         self.read_only = False
         self.paths: dict[tuple, Path] = {}
+        self.on_gpu: dict[tuple, Tensor] = {}
+        self.free_gpu_bytes = GPU_MEMORY_FRACTION * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+    @cached_property
+    def salt(self) -> str:
+        """All that features depend on, apart from the pixels."""
+        return f"{checksum(self.backbone.state_dict())} {self.backbone.blocks} {has_bf16(self.device)}"
 
     def read(self, views: Iterable[View]) -> Iterator[Tensor]:
         views, ahead = tee(views)
         looked_up = run_backbone(self.backbone, prefetched(self._look_up, ahead))
         for (features, is_new), view in zip(looked_up, views, strict=True):
-            if is_new:
+            if is_new and view.key in self.paths:
                 self._store(self.paths[view.key], features)
+            elif is_new:
+                self.on_gpu[view.key] = features
+                self.free_gpu_bytes -= features.nbytes
             yield features
 
     def of_pixels(self, pixels: Tensor) -> Tensor:
@@ -76,6 +91,10 @@ class DiskFeatureCache:
 
     def _look_up(self, view: View) -> Tensor:
         """Return the view's features, or its pixels if the cache has no sound entry."""
+        if view.key in self.on_gpu:
+            return self.on_gpu[view.key]
+        if self.free_gpu_bytes > 0:
+            return torch.from_numpy(view.render())
         pixels = None
         if view.key not in self.paths:
             self.paths[view.key] = self._path(pixels := view.render())

@@ -1,6 +1,6 @@
 """Where training gets a frozen backbone's features from. h, w: patches down and across. L: blocks. D: dimensions."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Protocol
@@ -13,6 +13,7 @@ from rarebox.prefetch import batched, prefetched
 from rarebox.training.augment.views import View
 
 CUDA_BATCH = 16
+CUDA_LOOK_AHEAD = 64  # the views among which batches of one shape are formed
 
 
 class FeatureSource(Protocol):
@@ -27,12 +28,17 @@ class FeatureSource(Protocol):
 def run_backbone(backbone: FrozenViT, items: Iterable[Tensor]) -> Iterator[tuple[Tensor, bool]]:
     """Yield features for items that are features already or (H, W, 3) uint8 pixels, and whether each was computed."""
     device = backbone.normalise.mean.device
-    for (_, dtype), alike in groupby(items, key=lambda item: (item.shape, item.dtype)):
-        for batch in batched(alike, CUDA_BATCH if device.type == "cuda" else 1):
+    for some in batched(items, CUDA_LOOK_AHEAD if device.type == "cuda" else 1):
+        places_by_shape: dict[torch.Size, list[int]] = defaultdict(list)
+        computed: dict[int, Tensor] = {}
+        for place, item in enumerate(some):
+            if item.dtype == torch.uint8:
+                places_by_shape[item.shape].append(place)
+        for batch in (batch for places in places_by_shape.values() for batch in batched(places, CUDA_BATCH)):
             with torch.no_grad():
-                stacked = torch.stack(batch).to(device)
-                features = backbone(stacked).half() if dtype == torch.uint8 else stacked
-            yield from ((one, dtype == torch.uint8) for one in features)
+                features = backbone(torch.stack([some[place] for place in batch]).to(device)).half()
+            computed |= zip(batch, features, strict=True)
+        yield from ((computed.get(place, item).to(device), place in computed) for place, item in enumerate(some))
 
 
 class BackboneFeatures:
