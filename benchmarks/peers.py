@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torchvision
 from safetensors.torch import load_file
 from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 from torch import Tensor, nn
