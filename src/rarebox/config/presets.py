@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from rarebox.config.architecture import Architecture, RCNNArchitecture, ViTArchitecture
 
-PresetName = Literal["fast", "accurate", "paper"]
+PresetName = Literal["tiny", "fast", "accurate", "paper"]
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,19 @@ class Preset:
     threshold: float | None = None  # one score threshold for all classes, in place of one by the number of boxes
 
 
+_DINOV2_S = "vit_small_patch14_reg4_dinov2.lvd142m"
 _FROZEN = {"rate": 4e-3, "batch_size": 4, "min_score": 1e-3, "max_detections": 2000}
 
 PRESETS: dict[str, Preset] = {
+    "tiny": Preset(
+        ViTArchitecture(merged_percent=26),
+        _FROZEN | {"backbone": _DINOV2_S, "tile": 0},
+        steps=500,
+        patch_budget=(450, 580),
+    ),
     "fast": Preset(
         ViTArchitecture(),
-        _FROZEN | {"backbone": "vit_small_patch14_reg4_dinov2.lvd142m"},
+        _FROZEN | {"backbone": _DINOV2_S},
         steps=700,
         patch_budget=(780, 1040),
     ),

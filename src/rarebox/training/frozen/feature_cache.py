@@ -52,7 +52,8 @@ class DiskFeatureCache:
     @cached_property
     def salt(self) -> str:
         """All that features depend on, apart from the pixels."""
-        return f"{checksum(self.backbone.state_dict())} {self.backbone.blocks} {has_bf16(self.device)}"
+        merging = f" merged {self.backbone.merged_percent}" if self.backbone.merged_percent else ""
+        return f"{checksum(self.backbone.state_dict())} {self.backbone.blocks} {has_bf16(self.device)}{merging}"
 
     def read(self, views: Iterable[View]) -> Iterator[Tensor]:
         views, ahead = tee(views)
