@@ -56,8 +56,8 @@ class FrozenViT(nn.Module):
 
     def _with_merging(self, images: Tensor) -> dict[int, Tensor]:
         """As `_plain`, but with fewer tokens in every second block. A patch takes the output of its token."""
-        [(tokens, prefix)] = self.network.forward_intermediates(images, [0], return_prefix_tokens=True, **_TOKENS_ONLY)
-        prefix = tokens[:, :0] if prefix is None else prefix
+        [first] = self.network.forward_intermediates(images, [0], return_prefix_tokens=True, **_TOKENS_ONLY)
+        tokens, prefix = first if self.network.num_prefix_tokens else (first, first[:, :0])
         sizes, outputs = torch.ones_like(tokens[..., 0], dtype=torch.float), {}
         token_of_patch = torch.arange(tokens.shape[1], device=tokens.device).expand(tokens.shape[0], -1)
         for number, block in enumerate(self.network.blocks[: max(self.blocks)], 1):
