@@ -50,7 +50,7 @@ def random_backbone(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(random_backbone):
     """Arguments for `train` that take a second or two. Such a model finds objects, but tells them apart poorly."""
-    return {"backbone": random_backbone("test_vit"), "image_size": 96, "effort": 0.1}
+    return {"backbone": random_backbone("test_vit"), "refiner": "none", "image_size": 96, "effort": 0.1}
 
 
 @pytest.fixture(scope="session")
@@ -82,7 +82,7 @@ def pretrained():
         weights_path(settings_from({}).backbone)
     except RareboxError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-    return {"image_size": 112, "effort": 0.25}
+    return {"refiner": "none", "image_size": 112, "effort": 0.25}
 
 
 @pytest.fixture(scope="session")

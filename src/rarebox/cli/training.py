@@ -57,6 +57,7 @@ def train(
     preset: PresetName | None = None,
     method: Method | None = None,
     backbone: str | None = None,
+    refiner: str | None = None,
     image_size: int | None = None,
     effort: float | None = None,
     seed: int | None = None,
@@ -74,6 +75,7 @@ def train(
         preset: The detector. By default, fast.
         method: How to train it. By default, digeo.
         backbone: A timm name, or a folder with a timm model's config.json and model.safetensors.
+        refiner: The timm ResNet, or its folder, from which the box refiner starts; or none.
         image_size: The long side at which images are seen. By default it follows from the box sizes.
         effort: Multiplies the length of every stage. By default, 1.
         seed: By default, 0.
@@ -89,6 +91,7 @@ def train(
         preset=preset,
         method=method,
         backbone=backbone,
+        refiner=refiner,
         image_size=image_size,
         effort=effort,
         seed=seed,

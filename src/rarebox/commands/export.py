@@ -39,13 +39,14 @@ def export(model: StrPath, *, out: StrPath, overwrite: bool = False) -> Path:
 
     from rarebox.model.serialization import load_detector
     from rarebox.output.onnx.prepost import wrap
-    from rarebox.output.onnx.trace import trace
+    from rarebox.output.onnx.trace import trace, trace_refiner
     from rarebox.output.onnx.verify import verify_export
 
     card, detector = load_detector(folder)
     with atomic_file(file) as draft:
         log.info("Converting the model, which takes a minute or so.")
-        draft.write_bytes(wrap(trace(detector, card.working_size), card).SerializeToString())
+        refiner = trace_refiner(detector.refiner) if detector.refiner else None
+        draft.write_bytes(wrap(trace(detector, card.working_size), refiner, card).SerializeToString())
         log.info("Checking the file against the model.")
         verify_export(draft, card, detector, folder)
     return file

@@ -25,6 +25,7 @@ def train(
     preset: str | None = None,
     method: str | None = None,
     backbone: str | None = None,
+    refiner: str | None = None,
     image_size: int | None = None,
     effort: float | None = None,
     seed: int | None = None,
@@ -40,7 +41,7 @@ def train(
     is replaced once this one is complete.
     """
     given: dict[str, Any] = {"preset": preset, "method": method, "effort": effort, "seed": seed}
-    given |= {"image_size": image_size, "backbone": backbone and str(backbone)}
+    given |= {"image_size": image_size, "backbone": backbone and str(backbone), "refiner": refiner and str(refiner)}
     settings = settings_from(read_config(config) | {k: v for k, v in given.items() if v is not None}, "train")
     stages_of(settings)
     if tensorboard:

@@ -6,6 +6,17 @@
 from msgspec import Struct
 
 
+class RefinerArchitecture(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The small CNN that tightens each detection's box from a crop of the image."""
+
+    network: str = "resnet18"  # the timm architecture of which it has the first two stages
+    crop_side: int = 64  # in pixels
+    context: float = 1.5  # of a box's sides: what a crop shows
+    dim: int = 48
+    prior_sigma: float = 0.12  # of a side's place, in box sizes
+    min_score: float = 0.05  # from which a detection is refined
+
+
 class _Shared(Struct, frozen=True, kw_only=True, tag_field="family", forbid_unknown_fields=True):
     nms_iou: float = 0.5
     incremental_dim: int = 256  # of the hidden layer of the head that `add` trains
@@ -13,6 +24,7 @@ class _Shared(Struct, frozen=True, kw_only=True, tag_field="family", forbid_unkn
     head_classes: int = 0  # of the trained head, if `edit` has mapped them to the card's classes, and else 0
     has_base_head: bool = False  # Retentive R-CNN's frozen copy of the RoI head
     has_incremental_head: bool = False
+    refiner: RefinerArchitecture | None = None
 
 
 class ViTArchitecture(_Shared, frozen=True, kw_only=True, tag="vit"):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rarebox.config.architecture import Architecture, RCNNArchitecture, ViTArchitecture
+from rarebox.config.architecture import Architecture, RCNNArchitecture, RefinerArchitecture, ViTArchitecture
 
 PresetName = Literal["tiny", "fast", "accurate", "paper"]
 
@@ -16,6 +16,8 @@ class Preset:
     architecture: Architecture
     defaults: Mapping[str, Any]  # for the settings that are left at "auto"
     steps: int  # of a stage, or of the proposer on the usual number of views where the backbone is frozen
+    refiner: RefinerArchitecture | None = None
+    refiner_steps: int = 0
     frozen: bool = True  # whether the backbone stays as it was pretrained
     patch_budget: tuple[int, int] = (0, 0)  # the fewest and the most patches in a view, where the data picks the size
     background_share: float = 1.0  # background's pseudo-count for the margins, as a share of the boxes
@@ -37,12 +39,16 @@ PRESETS: dict[str, Preset] = {
         ViTArchitecture(),
         _FROZEN | {"backbone": _DINOV2_S},
         steps=700,
+        refiner=RefinerArchitecture(),
+        refiner_steps=300,
         patch_budget=(780, 1040),
     ),
     "accurate": Preset(
         ViTArchitecture(),
         _FROZEN | {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"},
         steps=1400,
+        refiner=RefinerArchitecture(crop_side=96),
+        refiner_steps=1200,
         patch_budget=(780, 1700),
     ),
     "paper": Preset(

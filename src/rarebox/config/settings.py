@@ -33,6 +33,7 @@ class Settings:
     preset: PresetName = "fast"
     method: Method = "digeo"
     backbone: str = "auto"
+    refiner: str = "auto"  # frozen presets: the timm ResNet from which the box refiner starts, or "none"
     image_size: Annotated[int, Meta(ge=32, le=4096)] | Auto = "auto"  # the long side
     tile: Annotated[int, Meta(ge=0, le=10**6)] | Auto = "auto"  # in the image's own pixels; 0 never tiles
     effort: Annotated[float, Meta(ge=1e-4, le=1000)] = 1.0

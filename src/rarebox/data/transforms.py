@@ -40,6 +40,18 @@ def resized(image: Image.Image, window: Window, size_wh: tuple[int, int]) -> NDA
     return np.array(image.resize(size_wh, Image.Resampling.BICUBIC, box=window))
 
 
+def box_crops(image: Image.Image, boxes: NDArray[np.float64], context: float, side: int) -> NDArray[np.uint8]:
+    """Return (N, side, side, 3) pixels of (N, 4) boxes, each enlarged by `context`. Outside the image is black."""
+    margins = (boxes[:, 2:] - boxes[:, :2]) * ((context - 1) / 2)
+    crops = np.empty((len(boxes), side, side, 3), dtype=np.uint8)
+    for crop, (x0, y0, x1, y1) in zip(crops, (boxes + np.hstack([-margins, margins])).tolist(), strict=True):
+        left, top = math.floor(x0) - 1, math.floor(y0) - 1
+        around = Image.new("RGB", (math.ceil(x1) + 1 - left, math.ceil(y1) + 1 - top))
+        around.paste(image, (-left, -top))
+        crop[:] = around.resize((side, side), Image.Resampling.BILINEAR, (x0 - left, y0 - top, x1 - left, y1 - top), 3)
+    return crops
+
+
 def largest_whole(tile: int) -> int:
     """Return the longest side of an image that is not cut into tiles of this size."""
     return tile * 5 // 4

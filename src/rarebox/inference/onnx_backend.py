@@ -15,6 +15,7 @@ from rarebox.inference.predictor import Model
 
 CARD_KEY = "rarebox"
 MIN_SCORE = "net_min_score"
+REFINED_FROM = "refine_min_score"
 LARGEST_WHOLE = "largest_whole"
 ONLY_FATAL = 4
 _ANY_SIZE = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(np.iinfo(np.int64).max))  # must outlive the sessions
@@ -55,7 +56,9 @@ def session_model(card: ModelCard, session: onnxruntime.InferenceSession) -> Mod
         boxes, scores, classes = map(np.stack, zip(*by_image, strict=True))
         return boxes, scores, classes
 
-    return Model(card, network)
+    model = Model(card, network)
+    model.resizes = not card.architecture.refiner  # the graph's refiner needs the image's own pixels
+    return model
 
 
 def load_onnx(path: Path) -> Model:

@@ -24,6 +24,7 @@ from rarebox.detections import Detections, MinScore, thresholds_by_class
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
 from rarebox.inference.batching import Job, run_in_buckets
+from rarebox.inference.refining import Refiner, refined
 from rarebox.inference.tiling import merge_windows
 from rarebox.prefetch import prefetched
 from rarebox.progress import DetectionLimitWarning, log
@@ -73,6 +74,8 @@ class Model:
 
     def __init__(self, card: ModelCard, network: Network, batch_size: int = 1) -> None:
         self.card, self.network, self.batch_size = card, network, batch_size
+        self.refiner: Refiner | None = None
+        self.resizes = True  # false for a network that takes each image or tile at its own size
         self.path: Path | None = None  # of its folder, where `load` opened one
         self.reopen: Callable[[], Model] | None = None  # loads it again
 
@@ -86,7 +89,7 @@ class Model:
         return f"Model({self.card.settings['preset']}: {base} base and {len(self.card.novel)} novel classes)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | ({"network": None} if self.reopen else {})
+        return vars(self) | ({"network": None, "refiner": None} if self.reopen else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -101,7 +104,7 @@ class Model:
                 raise RareboxError("The model was replaced on disk after it was loaded. Load it again.")
             _reopened.clear()
             _reopened[key] = model
-        self.network = model.network
+        self.network, self.refiner = model.network, model.refiner
         return self.network(pixels)
 
     def detect(
@@ -168,7 +171,8 @@ class Model:
         except RareboxError as error:
             return Job(error)
         windows = tile_grid(image.size, tile)
-        views = (resized(image, window, self.card.working_size.of(window_size(window))) for window in windows)
+        size_of = self.card.working_size.of if self.resizes else lambda size_wh: size_wh
+        views = (resized(image, window, size_of(window_size(window))) for window in windows)
         decoded = _Decoded(source if isinstance(source, Path) else None, image, windows)
         # The whole view is made now, on the prefetching thread, and the tiles only as they are needed.
         return Job(decoded, chain([next(views)], views), image.width * image.height)
@@ -198,6 +202,8 @@ class Model:
                 has_warned = True
             rows = merge_windows(by_window, windows, self.card.working_size.long_side, untiled)
             rows = rows[rows[:, 4] >= np.array([thresholds[name] for name in classes])[rows[:, 5].astype(int)]]
+            if self.refiner and self.card.architecture.refiner:
+                rows = refined(rows, image, self.refiner, self.card.architecture.refiner)
             labels = tuple(classes[int(number)] for number in rows[:, 5])
             yield Detections(rows[:, :4], rows[:, 4], labels, classes, path or image, is_capped), image
 

@@ -26,4 +26,10 @@ def as_model(card: ModelCard, detector: nn.Module, device: torch.device | None =
             boxes, scores, classes = (part.cpu().numpy() for part in detect(torch.from_numpy(pixels).to(device)))
         return boxes, scores, classes
 
-    return Model(card, network, batch_size=8 if device.type == "cuda" else 1)
+    def refine(crops: NDArray[np.uint8], classes: NDArray[np.int64]) -> np.ndarray:
+        with default_torch_state(), torch.inference_mode():
+            return detector.refiner(*(torch.from_numpy(part).to(device) for part in (crops, classes))).cpu().numpy()  # type: ignore[operator]
+
+    model = Model(card, network, batch_size=8 if device.type == "cuda" else 1)
+    model.refiner = refine if card.architecture.refiner else None
+    return model

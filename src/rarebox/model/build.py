@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rarebox.config.architecture import Architecture, RCNNArchitecture, ViTArchitecture
+from rarebox.config.architecture import Architecture, RCNNArchitecture, RefinerArchitecture, ViTArchitecture
 from rarebox.config.model_card import ModelCard
 from rarebox.config.settings import ResolvedSettings
 from rarebox.model.detector import Detector
@@ -18,6 +18,7 @@ from rarebox.model.rcnn.fpn import ResNetFPN, c2_xavier_fill
 from rarebox.model.rcnn.resnet import FrozenNormResNet
 from rarebox.model.rcnn.roi_align import MultiScaleRoIAlign
 from rarebox.model.rcnn.rpn import RPN
+from rarebox.model.refiner import BoxRefiner
 from rarebox.model.roi_head import Classifier, RoIHead, mlp_trunk
 from rarebox.model.vit.backbone import FrozenViT
 from rarebox.model.vit.dense_proposer import DenseProposer
@@ -79,6 +80,13 @@ def build_backbone(spec: Architecture, description: dict[str, Any], weights: Pat
     return _BUILDERS[type(spec)][0](spec, description, weights)
 
 
+def build_refiner(
+    spec: RefinerArchitecture, classes: int, description: dict[str, Any], weights: Path | None
+) -> BoxRefiner:
+    """Return an untrained refiner on the ResNet that `describe_backbone` described."""
+    return BoxRefiner(FrozenNormResNet(create_network(spec.network, weights), description), spec, classes)
+
+
 def build_detector(card: ModelCard, backbone: Any) -> Detector:
     """Return an untrained detector on that backbone, with every head that the card lists."""
     spec = card.architecture
@@ -91,6 +99,8 @@ def build_detector(card: ModelCard, backbone: Any) -> Detector:
         detector.add_retentive_head()
     if spec.has_incremental_head:
         reset_incremental_parts(detector, card)
+    if spec.refiner:  # of the backbone's description it takes only a normalisation, which its weights replace
+        detector.refiner = build_refiner(spec.refiner, len(card.classes), card.backbone, None)
     return detector
 
 

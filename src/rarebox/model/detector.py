@@ -13,6 +13,7 @@ from rarebox.model.box_ops import apply_deltas, clip_boxes
 from rarebox.model.incremental_head import IncrementalHead
 from rarebox.model.interfaces import Backbone, Pooler, Proposer
 from rarebox.model.nms import PaddedDetections, PostprocessConfig, batched_nms, top_candidates
+from rarebox.model.refiner import BoxRefiner
 from rarebox.model.roi_head import RoIHead
 
 BASE_HEAD_BONUS = 0.1  # Retentive R-CNN: how much the base head's boxes are preferred in NMS
@@ -36,6 +37,7 @@ class Detector(nn.Module, Generic[BackboneT, ProposerT, PoolerT]):
         self.register_buffer("class_map", None)
         self.base_head: RoIHead | None = None
         self.incremental_head: IncrementalHead | None = None
+        self.refiner: BoxRefiner | None = None  # a `Model` runs it last, on the image's own pixels
 
     @property
     def device(self) -> torch.device:

@@ -90,6 +90,9 @@ def _edit_detector(detector: Detector, before: ModelCard, card: ModelCard, index
     columns = (index[:-1, None] == torch.arange(len(card.classes))).float()
     trained = columns[: before.trained_classes, : card.trained_classes]
     detector.class_map = trained if detector.class_map is None else detector.class_map @ trained
+    if detector.refiner:  # a merged class takes the weights of its commonest member
+        sizes = torch.tensor([before.counts[name] + 1 for name in before.classes])
+        detector.refiner.select_classes((columns * sizes[:, None]).argmax(dim=0).tolist())
     if (head := detector.incremental_head) is not None:
         head.columns = head.columns @ columns
         head.reset_vetoes(card.trained_classes)

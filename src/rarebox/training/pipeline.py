@@ -28,6 +28,7 @@ from rarebox.training.engine import distributed
 from rarebox.training.engine.checkpoints import open_run_dir
 from rarebox.training.engine.run import Run
 from rarebox.training.estimates import cross_validate
+from rarebox.training.refiner import init_refiner, train_refiner
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
 from rarebox.training.roi.label_store import LabelStore
 from rarebox.training.roi.replay import ReplayBuffer, for_replay
@@ -92,6 +93,7 @@ def train_model(
     with distributed.process_group(device):
         with distributed.barrier_on_error():
             card, detector = init_model(dataset, settings)
+            card = init_refiner(card, detector)
         tiles = f", in tiles of {card.settings['tile']} pixels" if card.settings["tile"] else ""
         log.info(
             f"Training {settings.method} on {device.type} at an image size of {card.settings['image_size']}{tiles}."
@@ -112,6 +114,8 @@ def train_model(
                 else {}
             )
             card = calibrated(card, detector, dataset, trainer.views, checked, estimates)
+            if detector.refiner:
+                train_refiner(detector.refiner, card, dataset.samples, run)
             if held_out is not None:
                 card = validate(card, detector, held_out, stages[-1].name, run)
             with distributed.barrier_on_error():

@@ -32,19 +32,21 @@ DOCS = Path(__file__).parents[3] / "docs" / "export.md"
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory, scenes, tiny):
-    """One export with every optional part, since each takes long: two heads, and a class from `add`."""
-    folder, traces, original = tmp_path_factory.mktemp("exported"), [], trace.trace
-    rarebox.train(scenes.base, scenes.shots, out=folder / "first", method="retentive", **tiny)
+    """One export with every optional part, since each takes long: two heads, a refiner and a class from `add`."""
+    folder, traces, original = tmp_path_factory.mktemp("exported"), [], trace._export
+    rarebox.train(scenes.base, scenes.shots, out=folder / "first", method="retentive", **tiny | {"refiner": "auto"})
     gears = write_scenes(folder / "gears.json", [["gear"]] * 4, ["gear"], 112)
     rarebox.add(folder / "first", gears, out=folder / "model", effort=0.2)
     card = json.loads((folder / "model" / "model.json").read_text())
     card["thresholds"] = {"disc": 0.05, "star": 0.1, "triangle": 0.02, "gear": 0.15}
     (folder / "model" / "model.json").write_text(json.dumps(card))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trace, "trace", lambda *given: traces.append(original(*given)) or copy.deepcopy(traces[0]))
+        patch.setattr(trace, "_export", lambda *given: traces.append(original(*given)) or copy.deepcopy(traces[-1]))
         file = rarebox.export(folder / "model", out=folder / "model.onnx")
     photo = Image.open(scenes.test.parent / "test" / "test-000.png").resize((301, 187))
-    return SimpleNamespace(file=file, model=folder / "model", other=folder / "first", traced=traces[0], photo=photo)
+    return SimpleNamespace(
+        file=file, model=folder / "model", other=folder / "first", refiner=traces[0], traced=traces[1], photo=photo
+    )
 
 
 def assert_finds_the_same(file, folder, images):
@@ -99,7 +101,7 @@ def test_openvino_finds_what_onnxruntime_finds(exported):
 def test_the_file_of_a_model_that_works_in_tiles_gives_its_result_alone(exported, tmp_path):
     card, detector = load_detector(exported.model)
     card = replace(card, settings=card.settings | {"tile": 96}, untiled=["triangle"])
-    (file := tmp_path / "tiled.onnx").write_bytes(wrap(exported.traced, card).SerializeToString())
+    (file := tmp_path / "tiled.onnx").write_bytes(wrap(exported.traced, exported.refiner, card).SerializeToString())
     verify_export(file, card, detector, exported.model)
     with full_precision():
         (expected,) = as_model(card, detector).detect(exported.photo)
@@ -112,11 +114,12 @@ def test_the_file_of_a_model_that_works_in_tiles_gives_its_result_alone(exported
 
 def test_overwrite_replaces_an_earlier_export_and_clears_the_leftovers_of_a_kill(exported, tmp_path, monkeypatch):
     card = replace(read_card(exported.model), run={})
-    (file := tmp_path / "a.onnx").write_bytes(wrap(exported.traced, card).SerializeToString())
+    (file := tmp_path / "a.onnx").write_bytes(wrap(exported.traced, exported.refiner, card).SerializeToString())
     (tmp_path / "notes.onnx").write_text("mine")
     killed = atomic_file(file)
     killed.__enter__().touch()
     monkeypatch.setattr(trace, "trace", lambda *_: exported.traced)
+    monkeypatch.setattr(trace, "trace_refiner", lambda _: exported.refiner)
     rarebox.export(exported.model, out=file, overwrite=True)
     assert rarebox.load(file).card == read_card(exported.model) and len(list(tmp_path.iterdir())) == 2
     with pytest.raises(RareboxError, match="is left as it is"):

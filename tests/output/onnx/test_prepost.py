@@ -53,7 +53,7 @@ def card_of(size, tile=0, **fields):
 def saved(path, body, card, **constants):
     network = parser.parse_model(HEAD + body)
     network.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
-    onnx.save(wrap(network, card), path)
+    onnx.save(wrap(network, None, card), path)
     onnx.checker.check_model(path)
     return path
 

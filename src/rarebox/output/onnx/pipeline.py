@@ -1,7 +1,7 @@
 # mypy: ignore-errors
-"""What `Model` does around the network, as ONNX functions: the resize rule, tiles and thresholds.
+"""What `Model` does around the network, as ONNX functions: the resize rule, tiles, crops and thresholds.
 
-They follow `data.transforms` and `inference.tiling`, and are compiled by onnxscript, in which `/` on integers rounds
+They follow `data.transforms` and `inference`, and are compiled by onnxscript, in which `/` on integers rounds
 towards zero. Sizes are computed in integers, because some runtimes lower the precision of floats. Pairs are down and
 across. A row is a box's xyxy, its score and its class index.
 """
@@ -21,7 +21,7 @@ from rarebox.inference.tiling import (
 )
 from rarebox.output.onnx.resample import resized
 
-placeholder = Opset("rarebox", 1)  # its `Network` stands for the traced detector
+placeholder = Opset("rarebox", 1)  # `Network` stands for the traced detector, and `Refined` for `refined`
 
 
 @script()
@@ -48,11 +48,32 @@ def _view(image: FLOAT, start: INT64, length: INT64, limits: INT64, multiple: IN
 
 
 @script()
-def _outputs(rows: FLOAT, boxes: FLOAT, thresholds: FLOAT) -> tuple[FLOAT, FLOAT, INT64, FLOAT, FLOAT, INT64]:
+def refined(image: FLOAT, boxes: FLOAT, scores: FLOAT, classes: INT64, min_score: FLOAT, margin: FLOAT) -> FLOAT:
+    """Return the boxes, which come best first, after the traced `Refiner` has moved those that score enough."""
+    count = op.ReduceSum(op.Cast(scores >= min_score, to=INT64.dtype))
+    # A first box, cut off below, since some runtimes mishandle empty tensors.
+    every = op.Concat(op.Unsqueeze(op.Constant(value_floats=[0.0, 0.0, 1.0, 1.0]), [0]), boxes, axis=0)
+    labels = op.Slice(op.Concat(op.Constant(value_ints=[0]), classes, axis=0), [0], count + 1)
+    chosen = op.Slice(every, [0], count + 1)
+    sizes = op.Gather(chosen, [2, 3, 2, 3], axis=1) - op.Gather(chosen, [0, 1, 0, 1], axis=1)
+    rois = chosen + sizes * margin * op.Constant(value_floats=[-1.0, -1.0, 1.0, 1.0])
+    planes = op.Unsqueeze(op.Transpose(image, perm=[2, 0, 1]), [0])
+    crops = op.RoiAlign(planes, rois, labels * 0, coordinate_transformation_mode="half_pixel")  # `wrap` sets their size
+    shifts = placeholder.Refiner(op.Transpose(crops, perm=[0, 2, 3, 1]), labels)
+    moved = op.Min(op.Relu(chosen + shifts * sizes), _xyxy(op.Shape(image, end=2)))
+    end = op.Shape(every, end=1)
+    return op.Slice(op.Concat(moved, op.Slice(every, count + 1, end), axis=0), [1], end)
+
+
+@script()
+def _outputs(
+    image: FLOAT, rows: FLOAT, rough: FLOAT, thresholds: FLOAT
+) -> tuple[FLOAT, FLOAT, INT64, FLOAT, FLOAT, INT64]:
     scores, classes = (
         _column(rows, op.Constant(value_int=4)),
         op.Cast(_column(rows, op.Constant(value_int=5)), to=INT64.dtype),
     )
+    boxes = placeholder.Refined(image, rough, scores, classes)
     kept = op.Squeeze(op.NonZero(op.And(scores >= op.Gather(thresholds, classes), scores > 0.0)), [0])
     return (
         op.Gather(boxes, kept),
@@ -69,10 +90,10 @@ def whole(
     image: UINT8, limits: INT64, multiple: INT64, thresholds: FLOAT
 ) -> tuple[FLOAT, FLOAT, INT64, FLOAT, FLOAT, INT64]:
     """Detect in the whole image. Return the boxes, scores and classes that reach the thresholds, and then all."""
-    sides = op.Shape(image, end=2)
-    rows = _view(op.Cast(image, to=FLOAT.dtype), op.Constant(value_ints=[0, 0]), sides, limits, multiple)
+    pixels, sides = op.Cast(image, to=FLOAT.dtype), op.Shape(image, end=2)
+    rows = _view(pixels, op.Constant(value_ints=[0, 0]), sides, limits, multiple)
     placed = op.Slice(rows, [0], [4], [1]) * _xyxy(sides)
-    boxes, scores, classes, all_boxes, all_scores, all_classes = _outputs(rows, placed, thresholds)
+    boxes, scores, classes, all_boxes, all_scores, all_classes = _outputs(pixels, rows, placed, thresholds)
     return boxes, scores, classes, all_boxes, all_scores, all_classes
 
 
@@ -147,6 +168,6 @@ def tiled(
     else:
         kept = op.Slice(rows, [1, 0], op.Shape(rows) - op.Constant(value_ints=[0, 2]))
     boxes, scores, classes, all_boxes, all_scores, all_classes = _outputs(
-        kept, op.Slice(kept, [0], [4], [1]), thresholds
+        pixels, kept, op.Slice(kept, [0], [4], [1]), thresholds
     )
     return boxes, scores, classes, all_boxes, all_scores, all_classes

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, compose, helper, inliner, numpy_helper
 
+from rarebox.config.architecture import RefinerArchitecture
 from rarebox.config.model_card import ModelCard
 from rarebox.data.transforms import largest_whole
 from rarebox.inference.onnx_backend import CARD_KEY, LARGEST_WHOLE, MIN_SCORE
@@ -87,11 +88,32 @@ def _without_antialias(traced: onnx.GraphProto) -> onnx.GraphProto:
     return detector
 
 
-def wrap(traced: onnx.ModelProto, card: ModelCard) -> onnx.ModelProto:
-    """Return a traced detector made whole: any image in, and the boxes on that image out."""
+def _placeholder(graph: onnx.GraphProto, name: str) -> tuple[onnx.GraphProto, onnx.NodeProto]:
+    return next((owner, node) for owner, node in _nodes(graph) if node.op_type == name)
+
+
+def _refining(traced: onnx.GraphProto, spec: RefinerArchitecture) -> onnx.GraphProto:
+    """Return `pipeline.refined` around the traced refiner, with prefixed names."""
+    graph = _compiled(pipeline.refined).graph
+    _, cropping = _placeholder(graph, "RoiAlign")
+    cropping.attribute.extend(helper.make_attribute(f"output_{axis}", spec.crop_side) for axis in ("height", "width"))
+    _, node = _placeholder(graph, "Refiner")
+    _splice(graph, node, node.input, compose.add_prefix_graph(traced, PREFIX))
+    constants = {"min_score": spec.min_score, "margin": (spec.context - 1) / 2}
+    graph.initializer.extend(numpy_helper.from_array(np.float32(value), name) for name, value in constants.items())
+    return compose.add_prefix_graph(graph, "refine_")
+
+
+def wrap(traced: onnx.ModelProto, refiner: onnx.ModelProto | None, card: ModelCard) -> onnx.ModelProto:
+    """Return a traced detector and its refiner made whole: any image in, and the boxes on that image out."""
     model = _around(card)
-    graph, node = next((g, n) for g, n in _nodes(model.graph) if n.domain == pipeline.placeholder.domain)
+    graph, node = _placeholder(model.graph, "Network")
     _splice(graph, node, node.input, _without_antialias(traced.graph))
+    graph, node = _placeholder(model.graph, "Refined")
+    if refiner and card.architecture.refiner:
+        _splice(graph, node, node.input, _refining(refiner.graph, card.architecture.refiner))
+    else:
+        node.CopyFrom(helper.make_node("Identity", node.input[1:2], node.output))
     model.graph.initializer.append(numpy_helper.from_array(np.array(card.settings["min_score"], np.float32), MIN_SCORE))
     del model.opset_import[:]
     model.opset_import.extend(traced.opset_import)

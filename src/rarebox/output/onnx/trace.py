@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from rarebox.data.transforms import ResizeSpec
 from rarebox.model.detector import Detector
+from rarebox.model.refiner import BoxRefiner
 
 OPSET = 18
 
@@ -47,21 +48,14 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def trace(detector: Detector, size: ResizeSpec) -> onnx.ModelProto:
-    """Return a graph from float `pixels` (1, H, W, 3) and `min_score` to `boxes`, `scores` and `classes`."""
-    width, height = size.of((4, 3))
-    example = torch.zeros(1, height, width, 3), torch.tensor(0.0)
-    sides = {
-        axis: torch.export.Dim.DYNAMIC if size.multiple == 1 else size.multiple * torch.export.Dim(name, min=2)
-        for axis, name in ((1, "rows"), (2, "columns"))
-    }
+def _export(module: nn.Module, inputs: dict[str, Tensor], shapes: tuple, outputs: list[str]) -> onnx.ModelProto:
     with _quiet():
         program = torch.onnx.export(
-            _Traced(detector).eval(),
-            example,
-            dynamic_shapes=(sides, None),
-            input_names=["pixels", "min_score"],
-            output_names=["boxes", "scores", "classes"],
+            module.eval(),
+            tuple(inputs.values()),
+            dynamic_shapes=shapes,
+            input_names=list(inputs),
+            output_names=outputs,
             opset_version=OPSET,
             verbose=False,
         )
@@ -70,3 +64,21 @@ def trace(detector: Detector, size: ResizeSpec) -> onnx.ModelProto:
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
         part.ClearField("metadata_props")  # stack traces, with the paths of this computer
     return model
+
+
+def trace(detector: Detector, size: ResizeSpec) -> onnx.ModelProto:
+    """Return a graph from float `pixels` (1, H, W, 3) and `min_score` to `boxes`, `scores` and `classes`."""
+    width, height = size.of((4, 3))
+    example = {"pixels": torch.zeros(1, height, width, 3), "min_score": torch.tensor(0.0)}
+    sides = {
+        axis: torch.export.Dim.DYNAMIC if size.multiple == 1 else size.multiple * torch.export.Dim(name, min=2)
+        for axis, name in ((1, "rows"), (2, "columns"))
+    }
+    return _export(_Traced(detector), example, (sides, None), ["boxes", "scores", "classes"])
+
+
+def trace_refiner(refiner: BoxRefiner) -> onnx.ModelProto:
+    """Return a graph from any number of float `crops` and their `classes` to `shifts`."""
+    side, count = refiner.spec.crop_side, {0: torch.export.Dim("crops")}
+    example = {"crops": torch.zeros(3, side, side, 3), "classes": torch.zeros(3, dtype=torch.long)}
+    return _export(refiner, example, (count, count), ["shifts"])

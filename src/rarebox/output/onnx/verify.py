@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
+from msgspec import structs
 from PIL import Image
 
 from rarebox.config.model_card import ModelCard
@@ -14,7 +16,7 @@ from rarebox.data.synthetic import draw_scene
 from rarebox.data.transforms import resized
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
-from rarebox.inference.onnx_backend import MIN_SCORE, open_session, session_model, session_options
+from rarebox.inference.onnx_backend import MIN_SCORE, REFINED_FROM, open_session, session_model, session_options
 from rarebox.inference.predictor import Model
 from rarebox.inference.torch_backend import as_model
 from rarebox.model.box_ops import pairwise_iou
@@ -58,6 +60,7 @@ def _find(model: Model, pixels: np.ndarray) -> Detections:
 def _open(file: Path, *, own_tiles: bool) -> Model:
     options = session_options(own_tiles=own_tiles)
     options.add_initializer(MIN_SCORE, _ZERO)
+    options.add_initializer(REFINED_FROM, _ZERO)
     return session_model(*open_session(file, options))
 
 
@@ -66,7 +69,7 @@ def _comparisons(file: Path, original: Model) -> Iterator[tuple[str, Detections,
     card, exported = original.card, _open(file, own_tiles=False)
     images = _test_images(card)
     for name, (image, min_iou) in images.items():
-        expected = _find(original, resized(image, (0, 0, *image.size), card.working_size.of(image.size)))
+        expected = original.detect(image, min_score=0, tile=0)[0]
         yield name, expected, _find(exported, np.array(image)), min_iou
     if tile := card.settings["tile"]:
         image = images["wide"][0].resize((3 * tile // 2, 3 * tile // 4))
@@ -76,6 +79,10 @@ def _comparisons(file: Path, original: Model) -> Iterator[tuple[str, Detections,
 
 def verify_export(file: Path, card: ModelCard, detector: Detector, where: Path) -> None:
     """Compare the best boxes however weak they are, since the images hold nothing that the model knows."""
+    if spec := card.architecture.refiner:
+        card = replace(
+            card, architecture=structs.replace(card.architecture, refiner=structs.replace(spec, min_score=0))
+        )
     original = as_model(card, with_min_score(detector, 0.0), torch.device("cpu"))
     with full_precision():
         for name, expected, found, min_iou in _comparisons(file, original):

@@ -124,7 +124,7 @@ class _FromCache(nn.Module):
     def __init__(self, detector: Detector, store: bool) -> None:
         super().__init__()
         self.detector, self.cache = detector, DiskFeatureCache(detector.backbone, choose_device())
-        self.cache.read_only = not store
+        self.cache.read_only, self.refiner = not store, detector.refiner
 
     def forward(self, pixels: Tensor) -> PaddedDetections:
         return self.detector.detect(self.cache.of_pixels(pixels), (pixels.shape[1], pixels.shape[2]))

@@ -31,6 +31,7 @@ from rarebox.training.frozen.feature_source import FeatureSource
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.incremental.head import STAGE, fit_incremental_head, nearest_classes, with_false_positives
 from rarebox.training.incremental.views import finetune_novel_proposer, plan_incremental_views
+from rarebox.training.refiner import tune_refiner
 from rarebox.training.roi.completeness import Completeness
 from rarebox.training.roi.exemplars import Exemplar
 from rarebox.training.roi.label_store import OBJECT, LabelStore
@@ -124,6 +125,11 @@ class IncrementalLearner:
         fresh = with_false_positives(rois, self.detector, card) if rois else self.replay.rois[torch.arange(0)]
         completeness = rois.completeness if rois else Completeness.stated([], TargetEncoder(card.counts))
         fit_incremental_head(head, card, self.replay.rois, fresh, completeness, effort, run)
+
+        if self.detector.refiner:
+            tune_refiner(
+                self.detector.refiner, card, samples, given.difference(card.classes[: card.trained_classes]), run
+            )
 
         table = RoITable.concat([self.replay.rois, fresh[fresh.view >= old]])
         card = replace(card, nearest=before.nearest | nearest_classes(head, table, card, len(before.classes), given))
