@@ -20,6 +20,7 @@ class Preset:
     refiner_steps: int = 0
     frozen: bool = True  # whether the backbone stays as it was pretrained
     patch_budget: tuple[int, int] = (0, 0)  # the fewest and the most patches in a view, where the data picks the size
+    tile_limit_scale: float = 1.0  # on the object size, in patches, under which images are cut into tiles
     background_share: float = 1.0  # background's pseudo-count for the margins, as a share of the boxes
     scores_use_objectness: bool = True
     threshold: float | None = None  # one score threshold for all classes, in place of one by the number of boxes
@@ -34,6 +35,7 @@ PRESETS: dict[str, Preset] = {
         _FROZEN | {"backbone": _DINOV2_S, "tile": 0},
         steps=500,
         patch_budget=(450, 580),
+        tile_limit_scale=0.6,
     ),
     "fast": Preset(
         ViTArchitecture(),
