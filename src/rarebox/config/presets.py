@@ -32,7 +32,7 @@ _FROZEN = {"rate": 4e-3, "batch_size": 4, "min_score": 1e-3, "max_detections": 2
 PRESETS: dict[str, Preset] = {
     "tiny": Preset(
         ViTArchitecture(merged_percent=26),
-        _FROZEN | {"backbone": _DINOV2_S, "tile": 0},
+        _FROZEN | {"backbone": _DINOV2_S},
         steps=500,
         patch_budget=(450, 580),
         tile_limit_scale=0.6,

@@ -67,7 +67,8 @@ def auto_image_size(settings: Settings, dataset: Dataset, patch: int) -> tuple[i
     across = min(max(wanted, math.sqrt(min_patches / aspect)), math.sqrt(max_patches / aspect))
     across = min(across, max(8.0, MAX_ENLARGEMENT["whole"] * float(np.median(long_sides)) / patch))
     across = max(MIN_PATCHES, round(across if settings.image_size == "auto" else settings.image_size / patch))
-    limits = (quartile, TILE_BELOW_PATCHES), (smallest, TILE_CLASS_BELOW_PATCHES)
+    scale = PRESETS[settings.preset].tile_limit_scale
+    limits = (quartile, scale * TILE_BELOW_PATCHES), (smallest, scale * TILE_CLASS_BELOW_PATCHES)
     if settings.tile == "auto" and (small := [s.pixels for s, limit in limits if across * s.fraction < limit]):
         square = round(math.sqrt(max_patches)) if settings.image_size == "auto" else across
         if tile := _tile_for(min(small), square, patch, dataset):
@@ -85,7 +86,7 @@ def untiled_classes(dataset: Dataset, size: ResizeSpec, tile: int) -> list[str]:
 def with_tiles_for(card: ModelCard, dataset: Dataset) -> ModelCard:
     """Return the card with tiles for those of the dataset's classes that need some. A tile size that it has stays."""
     size = card.working_size
-    if not card.may_tile or not PRESETS[card.settings["preset"]].frozen or not (small := _too_small(dataset, size)):
+    if not card.may_tile or not PRESETS[card.settings["preset"]].frozen or not (small := _too_small(dataset, card)):
         return card
     if card.settings["tile"]:
         return replace(card, untiled=[name for name in card.untiled if name not in small])
@@ -94,9 +95,12 @@ def with_tiles_for(card: ModelCard, dataset: Dataset) -> ModelCard:
     return replace(card, settings=card.settings | {"tile": tile}, untiled=untiled)
 
 
-def _too_small(dataset: Dataset, size: ResizeSpec) -> dict[str, float]:
-    by_class, across = _box_sizes(dataset)[1] if dataset.classes else {}, size.long_side / size.multiple
-    return {n: by_class[n].pixels for n in dataset.classes if across * by_class[n].fraction < TILE_CLASS_BELOW_PATCHES}
+def _too_small(dataset: Dataset, card: ModelCard) -> dict[str, float]:
+    by_class, size = _box_sizes(dataset)[1] if dataset.classes else {}, card.working_size
+    limit = (
+        PRESETS[card.settings["preset"]].tile_limit_scale * TILE_CLASS_BELOW_PATCHES * size.multiple / size.long_side
+    )
+    return {name: by_class[name].pixels for name in dataset.classes if by_class[name].fraction < limit}
 
 
 def resolve(settings: Settings, dataset: Dataset, size_multiple: int) -> tuple[ResolvedSettings, ResizeSpec]:
