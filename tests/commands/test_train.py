@@ -155,14 +155,17 @@ def test_missing_and_malformed_files_are_named(tmp_path, capsys):
     assert "cut.json" in fails_in_one_line(capsys, tmp_path / "m", tmp_path / "cut.json")
 
 
-def test_weights_that_cannot_be_downloaded_are_named(tmp_path, scenes, capsys, monkeypatch):
-    def offline(*_):
+def test_weights_are_asked_for_by_commit_and_named_if_they_cannot_be_downloaded(tmp_path, scenes, capsys, monkeypatch):
+    def offline(*_, revision):
+        asked.append(revision)
         raise ConnectionError
 
-    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_: None)
+    asked = []
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, revision: asked.append(revision))
     monkeypatch.setattr(hub, "hf_hub_download", offline)
     line = fails_in_one_line(capsys, tmp_path / "m", scenes.shots)
     assert "dinov2" in line and "cannot be downloaded" in line
+    assert [len(commit) for commit in asked] == [40, 40]
 
 
 @pytest.mark.parametrize(

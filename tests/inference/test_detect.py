@@ -3,6 +3,7 @@ import json
 import multiprocessing
 import pickle
 import re
+import sys
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -195,6 +196,22 @@ def test_a_model_reaches_spawned_workers_without_its_network():
     model.reopen = marker_model
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert [boxes(found) for found in pool.map(model.detect, [picture()] * 2)] == [[[BOX]]] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_worker_detects_after_its_parent_has_used_threads(tiny_model):
+    import torch
+
+    model, threads = rarebox.load(tiny_model), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        (here,) = model.detect(picture(), min_score=0)
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            (there,) = pool.apply_async(model.detect, [picture()], {"min_score": 0}).get(timeout=120)
+    finally:
+        torch.set_num_threads(threads)
+    assert there.scores[0] == pytest.approx(here.scores[0], abs=0.01)
 
 
 def test_a_model_that_was_replaced_on_disk_is_not_taken_for_the_one_that_was_sent():

@@ -1,6 +1,7 @@
 """`rarebox.load`."""
 
-from functools import partial
+import os
+from functools import cache, partial
 from pathlib import Path
 
 from rarebox.config.model_card import read_card
@@ -9,6 +10,15 @@ from rarebox.files.atomic import StrPath
 from rarebox.inference.predictor import Model
 
 ONNX_SUFFIX = ".onnx"
+
+
+@cache
+def _survive_forks() -> None:
+    """Give a forked process one torch thread. It lacks its parent's threads, and would wait for them for ever."""
+    import torch
+
+    if hasattr(os, "register_at_fork"):  # Windows does not fork
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 def load(model: StrPath, *, device: str | None = None) -> Model:
@@ -27,6 +37,7 @@ def load(model: StrPath, *, device: str | None = None) -> Model:
     from rarebox.model.device import choose_device
     from rarebox.model.serialization import load_detector
 
+    _survive_forks()
     loaded = as_model(*load_detector(path), choose_device(device))
     loaded.path, loaded.reopen = path.resolve(), partial(load, path.resolve(), device=device)
     return loaded

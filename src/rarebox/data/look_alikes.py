@@ -16,7 +16,9 @@ from rarebox.data.images import open_image
 
 BOX_CELLS, WINDOW_CELLS = 6, 8  # across the class's median box, and across a template
 MAX_CLASSES, MAX_IMAGES, MAX_CELLS = 12, 6, 20_000  # classes, images of each, and cells of an image
-MIN_HELD_OUT_SCORE, MIN_LOOK_ALIKES, MIN_RATIO = 0.55, 4, 0.5
+# Held-out boxes must score high and alike. Where they vary, as fish do, the template matches any clutter.
+MIN_HELD_OUT_SCORE, MAX_SCORE_SPREAD = 0.55, 0.3
+MIN_BOXES, MIN_LOOK_ALIKES, MIN_RATIO = 12, 4, 0.5
 RIDGE = 0.5
 
 
@@ -52,7 +54,7 @@ def count_look_alikes(samples: Sequence[Sample], name: str) -> tuple[int, int]:
         for own, windows in zip(boxes, maps, strict=True)
     ]
     templates = np.concatenate([windows[tuple(places.T)] for windows, places in zip(maps, centres, strict=True)])
-    if len(templates) < 2 * MIN_LOOK_ALIKES:
+    if len(templates) < MIN_BOXES:
         return 0, 0
     everywhere = np.concatenate([windows[::2, ::2].reshape(-1, windows.shape[2]) for windows in maps])
     whitening = np.linalg.inv(np.cov(everywhere.T) + RIDGE * np.eye(everywhere.shape[1]))
@@ -69,7 +71,7 @@ def count_look_alikes(samples: Sequence[Sample], name: str) -> tuple[int, int]:
             is_peak[y0 : y1 + 1, x0 : x1 + 1] = False
         unmarked += scores[is_peak].tolist()
     threshold = float(np.median(marked))
-    if threshold < MIN_HELD_OUT_SCORE:
+    if threshold < MIN_HELD_OUT_SCORE or np.std(marked) > MAX_SCORE_SPREAD:
         return 0, 0
     return sum(score >= threshold for score in unmarked), len(marked) // 2
 
@@ -81,7 +83,7 @@ def partly_marked(dataset: Dataset) -> list[Problem]:
         samples = [s for s in dataset.samples if s.digest and name in s.labelled - s.complete and name in s.labels]
         samples = samples[:: max(1, len(samples) // MAX_IMAGES)][:MAX_IMAGES]
         unmarked, marked = count_look_alikes(samples, name) if samples else (0, 0)
-        if min(unmarked, marked) >= MIN_LOOK_ALIKES and unmarked >= MIN_RATIO * marked:
+        if unmarked >= max(MIN_LOOK_ALIKES, MIN_RATIO * marked):
             message = (
                 f"{name!r} looks partly marked: in {len(samples)} images such as this, {unmarked} places without a box "
                 "look like its boxes. Training allows for that, but `eval` counts such objects as false positives."

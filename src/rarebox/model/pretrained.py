@@ -14,6 +14,13 @@ from torch import Tensor, nn
 from rarebox.errors import RareboxError
 
 HUB_WEIGHTS_FILE = "model.safetensors"
+# The commits that Rarebox was measured with. Any other network is taken from its main branch.
+HUB_REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "timm/vit_base_patch14_reg4_dinov2.lvd142m": "3b06466a5548c52b8b98822e1390987695fcbf82",
+    "timm/vit_small_patch14_reg4_dinov2.lvd142m": "c04b5193082a8d5b0c4856c7937384a48136c5de",
+}
 
 
 class Normalise(nn.Module):
@@ -60,10 +67,11 @@ def weights_path(name: str) -> Path:
         return Path(name) / HUB_WEIGHTS_FILE
     known = timm.models.get_pretrained_cfg(name)
     assert known is not None and known.hf_hub_id is not None
-    if isinstance(cached := try_to_load_from_cache(known.hf_hub_id, HUB_WEIGHTS_FILE), str):
+    revision = HUB_REVISIONS.get(known.hf_hub_id)
+    if isinstance(cached := try_to_load_from_cache(known.hf_hub_id, HUB_WEIGHTS_FILE, revision=revision), str):
         return Path(cached)
     try:
-        return Path(hf_hub_download(known.hf_hub_id, HUB_WEIGHTS_FILE))
+        return Path(hf_hub_download(known.hf_hub_id, HUB_WEIGHTS_FILE, revision=revision))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise RareboxError(
             f"{known.hf_hub_id}: the weights cannot be downloaded from huggingface.co ({type(error).__name__}). "
