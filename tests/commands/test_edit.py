@@ -39,6 +39,11 @@ def test_merged_classes_add_up_and_the_result_takes_another_class(with_gears, sc
     assert set(detect(added, scenes).labels) == {"disc"}
 
 
+def test_a_new_name_that_nearly_merges_is_pointed_out(tiny_model, tmp_path, caplog):
+    rarebox.edit(tiny_model, out=tmp_path / "m", rename={"star": "discs"})
+    assert "'discs' looks like 'disc'" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

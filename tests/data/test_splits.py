@@ -157,6 +157,17 @@ def test_held_out_folder_that_the_yaml_omits_stays_held_out(tmp_path):
     assert (stems(tmp_path), stems(tmp_path, "eval")) == (["a"], ["c"])
 
 
+def test_a_folder_that_the_yaml_names_and_that_is_not_there_is_reported(tmp_path):
+    yolo_pair(tmp_path, "monday/images/a.jpg"), yolo_pair(tmp_path, "friday/images/b.jpg")
+    config = put(tmp_path / "data.yaml", "train: [monday, tuesdy]\nval: friday\nnames: [cat]")
+    assert [problem.message for problem in load_dataset(config).problems] == [
+        "has `train: tuesdy`, which is not found."
+    ]
+    put(config, "train: tuesdy\nval: [monday, friday]\nnames: [cat]")
+    with pytest.raises(RareboxError, match="`train: tuesdy`, which is not found"):
+        load_dataset(config)
+
+
 def test_evaluation_takes_valid_where_test_has_no_boxes(tmp_path):
     for split, objects in (("train", [("cat", BOX)]), ("valid", [("cat", BOX)]), ("test", [])):
         coco_with_images(tmp_path / split / "_annotations.coco.json", {f"{split}.jpg": objects})

@@ -49,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
         print_err(f"error: {error}")
         sys.exit(1)
     except KeyboardInterrupt:
-        print_err("Interrupted. The same command again continues a training run from its last checkpoint.")
+        print_err("Interrupted. The same command again continues `train`, `predict` or `benchmark`.")
         sys.exit(130)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

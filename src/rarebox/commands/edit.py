@@ -5,9 +5,10 @@ from pathlib import Path
 
 from rarebox.config.model_card import ModelCard, read_card
 from rarebox.config.out_dir import fingerprint_run, model_out, require_apart
-from rarebox.data.class_names import normalise_name, resolve_names
+from rarebox.data.class_names import near_duplicate_names, normalise_name, resolve_names
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import StrPath
+from rarebox.progress import log
 
 
 def _pairs(rename: Mapping[str, str] | Collection[str], classes: list[str]) -> dict[str, str]:
@@ -57,6 +58,8 @@ def edit(
     card = read_card(model)
     require_apart(model, out, overwrite)
     names = _new_names(card, _pairs(rename, card.classes), [remove] if isinstance(remove, str) else remove)
+    for name, other in near_duplicate_names(names.values(), [old for old, new in names.items() if old == new]):
+        log.warning(f"{name!r} looks like {other!r}, but is a separate class. To merge them, spell it the same.")
     fingerprint = fingerprint_run({"model": card.digest, "names": names})
     with model_out(out, fingerprint, overwrite=overwrite) as folder:
         if folder is not None:

@@ -116,8 +116,8 @@ def _image_errors(name: object) -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise RareboxError(f"{name}: is not an image in a known format. Replace or remove it.") from error
     except Exception as error:  # a damaged file can make a decoder raise anything
-        cause = getattr(error, "strerror", None) or error
-        raise RareboxError(f"{name}: cannot be read as an image: {cause}. Replace or remove it.") from error
+        cause = getattr(error, "strerror", None) or f"{error}. Replace or remove it"
+        raise RareboxError(f"{name}: cannot be read as an image: {cause}.") from error
 
 
 @contextmanager
@@ -129,6 +129,8 @@ def _stream(source: object, name: StrPath) -> Iterator[BinaryIO]:
             with Path(source).open("rb") as stream:
                 yield stream
             return
+        if isinstance(source, io.TextIOBase):
+            raise RareboxError(f'{name}: is text, not an image. Open the file with the mode "rb".')
         if hasattr(source, "read"):
             with suppress(AttributeError, OSError):  # a pipe cannot seek
                 source.seek(0)  # type: ignore[attr-defined]

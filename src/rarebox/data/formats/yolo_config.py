@@ -29,7 +29,8 @@ class YoloConfig:
 
     file: Path
     names: dict[int, str]
-    places: list[tuple[str, Path | None]] = field(default_factory=list)  # a split, and its folder or list if found
+    places: list[tuple[str, Path]] = field(default_factory=list)  # a split, and its folder or list
+    missing: list[str] = field(default_factory=list)  # the entries, as `key: path`, whose path is not found
     keypoint_values: int = 0
     is_named: bool = True  # false where only `nc` is given, and the classes are called by their numbers
 
@@ -78,7 +79,7 @@ def combine(configs: Sequence[YoloConfig]) -> YoloConfig | None:
     if not configs:
         return None
     names = {index: name for config in reversed(named) for index, name in config.names.items()}
-    fullest = max(configs, key=lambda config: (len(config.places), config.keypoint_values))
+    fullest = max(configs, key=lambda config: (len(config.places) + len(config.missing), config.keypoint_values))
     return replace(fullest, names=names, is_named=named[0].is_named)
 
 
@@ -111,22 +112,24 @@ def _from_settings(path: Path, settings: Any) -> YoloConfig | None:
         return None
     base = settings.get("path")
     bases = [found] if isinstance(base, str) and base and (found := _resolve([path.parent], base)) else []
-    places = [
-        (SPLIT_WORDS[key], _resolve([*bases, path.parent], place))
+    entries = [
+        (key, place, _resolve([*bases, path.parent], place))
         for key, value in settings.items()
         if key in SPLIT_WORDS
         for place in (value if isinstance(value, list) else [value])
         if isinstance(place, str) and place not in ("", "null", "~")
     ]
+    places = [(SPLIT_WORDS[key], found) for key, _, found in entries if found]
+    missing = [f"{key}: {place}" for key, place, found in entries if not found]
     # Trainers insist on a `val`, so data that is not split gives its one folder twice.
     places = [(p, at) for p, at in places if p == "train" or ("train", at) not in places or _is_named_split(path, at)]
     shape = settings.get("kpt_shape")
     sides = [int(as_number(side, path, "`kpt_shape`")) for side in shape] if isinstance(shape, list) else [0]
-    return YoloConfig(path, names, places, math.prod(sides), "names" in settings)
+    return YoloConfig(path, names, places, missing, math.prod(sides), "names" in settings)
 
 
-def _is_named_split(config: Path, place: Path | None) -> bool:
-    return place is None or bool(split_of_folder(place.as_posix().removeprefix(config.parent.as_posix())))
+def _is_named_split(config: Path, place: Path) -> bool:
+    return bool(split_of_folder(place.as_posix().removeprefix(config.parent.as_posix())))
 
 
 def _names(path: Path, names: Any) -> dict[int, str]:

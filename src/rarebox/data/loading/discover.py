@@ -107,7 +107,7 @@ def _from_config(path: Path) -> Source:
     if config is None:
         raise RareboxError(f"{path}: names no classes. A YOLO configuration lists them under `names`.")
     folders = list(_declared_folders(config))
-    if not folders or any(place is None for _, place in config.places):
+    if not folders or config.missing:
         folders.append(path.parent)
     files = [file for folder in folders for file in _yolo_files(folder)]
     return _gather(Source(path, path.parent, config=config), files, [config])
@@ -138,7 +138,7 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
     labels, others = _sort_label_files([file for file in files if _may_hold_labels(file)], stems, bool(configs))
     source.configs, splits = configs, SplitIndex(source.root, [*labels, *images])
     source.index = splits
-    declared = {(split, place, config.file.parent) for config in configs for split, place in config.places if place}
+    declared = {(split, place, config.file.parent) for config in configs for split, place in config.places}
     for split, place, home in sorted(declared):
         if place.is_dir():
             splits.declare_folder(split, place, home)
@@ -148,6 +148,11 @@ def _gather(source: Source, files: list[str], configs: list[YoloConfig]) -> Sour
         if (split := _split_of_list(path)) and not declared:
             splits.declare_list(split, path, _scope_of_list(path))
     source.problems += unread_images(files)
+    source.problems += [
+        Problem("missing-split", str(config.file), f"has `{entry}`, which is not found.")
+        for config in configs
+        for entry in config.missing
+    ]
     source.images = {image: splits.of(image) for image in images}
     source.listed_images = set(filter(splits.is_declared, images)) if declared else set()
     source.candidates = list(_candidates(labels, splits, source.images))
@@ -292,5 +297,4 @@ def _label_folders(images: Path) -> list[Path]:
 
 def _declared_folders(config: YoloConfig) -> Iterator[Path]:
     for _, place in config.places:
-        if place:
-            yield from [place, *_label_folders(place)] if place.is_dir() else [_scope_of_list(place)]
+        yield from [place, *_label_folders(place)] if place.is_dir() else [_scope_of_list(place)]

@@ -23,6 +23,7 @@ KINDS = {
     "merged-class": "class spellings merged",
     "merged-image": "images labelled twice and merged",
     "missing-image": "labels with no image",
+    "missing-split": "folders or lists that a YOLO configuration names and that are not found",
     "near-duplicate-class": "class names that look like another",
     "not-a-box": "points and lines left out",
     "outside": "boxes outside their image dropped",
@@ -43,7 +44,15 @@ KINDS = {
 }
 # These may mean that the data is not what the user thinks it is.
 WARNING_KINDS = {"background-image", "lost-tags", "missing-image", "near-duplicate-class", "several-pages", "suspect"}
-WARNING_KINDS |= {"shared-image", "two-images", "unknown-file", "unlisted", "unread-image", "wrong-size"}
+WARNING_KINDS |= {
+    "missing-split",
+    "shared-image",
+    "two-images",
+    "unknown-file",
+    "unlisted",
+    "unread-image",
+    "wrong-size",
+}
 
 
 def describe(problem: Problem) -> str:

@@ -87,7 +87,7 @@ def _config_for(source: Source, config_of: Callable[[Path], YoloConfig | None], 
                 raise
             break  # a faulty file above the source is not needed
         # Above the source, a second list counts only if it names a place inside it.
-        if config and (not found or is_inside or any(at and at.is_relative_to(source.root) for _, at in config.places)):
+        if config and (not found or is_inside or any(at.is_relative_to(source.root) for _, at in config.places)):
             found.append(config)
         if level in source.root.parents[MAX_LEVELS_ABOVE - 1 :]:
             break

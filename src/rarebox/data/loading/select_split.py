@@ -102,6 +102,8 @@ def _require_no_other_labels(source: Source, passed_over: list[Problem], *, has_
 
 
 def _no_labels(source: Source, held_out: frozenset[str]) -> RareboxError:
+    if missing := [problem for problem in source.problems if problem.kind == "missing-split"]:
+        return RareboxError(f"{describe(missing[0])} Correct that path.")
     if held_out:
         return RareboxError(
             f"{source.path}: has labels only in {_in_words(held_out)}, which training never sees. "
