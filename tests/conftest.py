@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
 
 def pytest_runtest_setup(item):
@@ -87,8 +88,11 @@ def pretrained():
 
 @pytest.fixture(scope="session")
 def good_model(tmp_path_factory, scenes, pretrained):
+    """Trained once for all of pytest-xdist's workers: `train` leaves a finished run as it is."""
     import rarebox
 
-    folder = tmp_path_factory.mktemp("good") / "model"
-    rarebox.train(scenes.base, scenes.shots, out=folder, **pretrained)
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "good-model"
+    with FileLock(folder.with_suffix(".lock")):
+        rarebox.train(scenes.base, scenes.shots, out=folder, **pretrained)
     return folder

@@ -138,6 +138,7 @@ def test_a_real_model_keeps_its_boxes_inside_any_image(tiny_model, tile):
         assert found.draw().size == size
 
 
+@pytest.mark.filterwarnings("ignore:.*reaches the limit")
 def test_thresholds_by_class_leave_the_other_classes_their_own():
     image, model = picture(blue=(100, 10, 150, 50)), marker_model()
     assert model.detect(image, min_score={"Blue": 0.3, "red": 0.95})[0].counts == {"red": 0, "blue": 1}

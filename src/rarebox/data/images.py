@@ -130,7 +130,7 @@ def _stream(source: object, name: StrPath) -> Iterator[BinaryIO]:
                 yield stream
             return
         if isinstance(source, io.TextIOBase):
-            raise RareboxError(f'{name}: is text, not an image. Open the file with the mode "rb".')
+            raise RareboxError(f'{name}: is text, not an image. Open it as a binary file, with the mode "rb".')
         if hasattr(source, "read"):
             with suppress(AttributeError, OSError):  # a pipe cannot seek
                 source.seek(0)  # type: ignore[attr-defined]
