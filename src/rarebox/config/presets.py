@@ -34,6 +34,8 @@ PRESETS: dict[str, Preset] = {
         ViTArchitecture(merged_percent=26),
         _FROZEN | {"backbone": _DINOV2_S},
         steps=500,
+        refiner=RefinerArchitecture(),
+        refiner_steps=200,
         patch_budget=(450, 580),
         tile_limit_scale=0.6,
     ),
