@@ -147,7 +147,7 @@ def test_a_class_that_cannot_be_found_is_a_failure_with_its_cause(tiny_model, tm
     data["annotations"][0]["bbox"][2:] = [1, 1]
     specks.write_text(json.dumps(data))
     with pytest.raises(SystemExit, match="1"):
-        main(["add", str(tiny_model), str(specks), "--out", str(tmp_path / "m"), "--effort", "0.1"])
+        main(["add", str(tiny_model), str(specks), "--out", str(tmp_path / "m")])
     shown = capsys.readouterr()
     assert "too small" in shown.err and "FAILED on gear" in shown.out and "Learned" not in shown.out
 
