@@ -77,7 +77,7 @@ class _MemoryPool:
         # A caller's autocast would lend the graph cached weights that it frees later.
         no_cache = torch.autocast("cuda", enabled=False, cache_enabled=False)
         with _without_garbage_collection(), no_cache, torch.cuda.stream(self.stream):
-            graph.capture_begin(pool=other and other.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
             try:
                 yield
             finally:
@@ -103,7 +103,7 @@ class _Graph(Generic[T]):
         self.pool, token = _pool_of(self.inputs[0].device), _excesses.set(self.excesses)
         try:
             with self.pool.reserved():
-                if generator is not None:
+                if generator is not None and torch.__version__ < "2.14":  # later versions register it themselves
                     self.graph.register_generator_state(generator)
                 with self.pool.capturing(self.graph):
                     self.outputs = function(*arguments)
