@@ -43,13 +43,26 @@ def test_far_background_counts_little_where_common_classes_are_unlabelled_unless
 
 def test_pseudo_labels_score_like_the_marked_objects_and_respect_statements():
     def row(view, score, unmarked):
-        return [view, 0, 0, 9, 9, 0, score, unmarked]
+        return [view, 0, 0, 9, 9, 0, score, unmarked, 0]
 
     rows = torch.tensor(
         [row(0, 0.5, 0), row(0, 0.5, 0), row(0, 0.48, 1), row(0, 0.28, 1), row(0, 0.1, 1), row(1, 0.5, 1)]
     )
     found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED], [COMPLETE]]))
     assert (found.view.tolist(), found.is_sure.tolist(), found.found_ratio.tolist()) == ([0, 0], [True, False], [0.5])
+
+
+@pytest.mark.parametrize(("alike", "sure"), [(9, 9), (1, 0)])
+def test_boxes_that_the_heads_reject_are_pseudo_labels_if_many_are_as_near_the_prototype_as_the_marked_ones(
+    alike, sure
+):
+    marked, unlike = (
+        [[0, 0, 0, 9, 9, 0, 0.9, 0, similarity] for similarity in (0.4, 0.5, 0.6)],
+        [0, 0, 0, 9, 9, 0, 0.01, 1, 0.2],
+    )
+    rows = torch.tensor([*marked, unlike, *[[0, 0, 0, 9, 9, 0, 0.01, 1, 0.55]] * alike])
+    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED]]))
+    assert (found.is_sure.tolist(), found.found_ratio.tolist()) == ([True] * sure, [sure / 2])
 
 
 @pytest.mark.parametrize("infer", [True, False])

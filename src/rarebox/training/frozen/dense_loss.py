@@ -12,7 +12,7 @@ from rarebox.model.device import mixed_precision
 from rarebox.model.vit.dense_proposer import DenseProposer, cell_centres
 
 IGNORE_PROBE_SCORE = 0.15  # from which a patch may be an unmarked object, and is ignored
-MAX_IGNORED_FRACTION = 0.4  # of the cells outside the boxes
+MAX_IGNORED_FRACTION = 0.65  # of the cells outside the boxes
 NEAR = 1.5  # half-sides from an object's centre
 POSITIVE_WEIGHT = 16.0
 TOKEN_DROPOUT = 0.1

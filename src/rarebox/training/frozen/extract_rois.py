@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rarebox.model.build import ViTDetector
+from rarebox.model.cuda_graphs import Graphed
 from rarebox.training.engine import distributed
 from rarebox.training.engine.run import seed_of
 from rarebox.training.frozen.view_dataset import ViewDataset
@@ -50,17 +51,18 @@ def extract_rois(name: str, detector: ViTDetector, views: ViewDataset) -> RoIFea
     """Return the RoIs of all views: the best proposals, the labelled boxes and jittered copies of those."""
     run, keep_probabilities, local = views.run, _keep_probabilities(views), views.shard_indices()
     device = run.device
-    copies = jittered_copies(views.encoder).to(device)
-    detector.eval()
+    copies, most = jittered_copies(views.encoder), detector.eval().postprocess.proposals
+    propose = Graphed(detector.proposer.propose)
 
     def view_rois(index: int, features: Tensor) -> RoITable:
         view, generator = views.views[index], torch.Generator().manual_seed(seed_of(run.seed, name, index))
-        targets, features = views.encoder(view).to(device), features[None].float()
-        count = min(PROPOSALS_KEPT + 2 * len(targets.labels), detector.postprocess.proposals)
-        proposals, objectness, _ = detector.proposer.propose(features, view.size_wh[::-1], count, count)
-        boxes, objectness = with_gt_boxes(proposals[0], objectness[0], targets, copies, generator)
-        means = detector.pooler.means(features, boxes[None])[0]
-        table = label_rois(means, boxes, objectness, targets, len(copies), view, index).to("cpu")
+        targets, features = views.encoder(view), features[None].float()
+        # The boxes are few, so the host handles them faster than a GPU would.
+        proposals, objectness = (part[0].cpu() for part in propose(features, view.size_wh[::-1], most, most)[:2])
+        is_best = torch.arange(len(proposals)) % most < PROPOSALS_KEPT + 2 * len(targets.labels)
+        boxes, objectness = with_gt_boxes(proposals[is_best], objectness[is_best], targets, copies, generator)
+        means = detector.pooler.means(features, boxes[None].to(device))[0].half().cpu()
+        table = label_rois(means, boxes, objectness, targets, len(copies), view, index)
         kept = torch.rand(len(table), generator=generator) < keep_probabilities[table.labels]
         return table[kept | (table.rejected != NOT_REJECTED)]
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rarebox.data.sampling import endless_indices
+from rarebox.model.box_ops import area
 from rarebox.model.vit.dense_proposer import DenseProposer
 from rarebox.prefetch import batched
 from rarebox.training.engine import distributed
@@ -22,6 +23,7 @@ from rarebox.training.frozen.whitening import fit_lda_probes, fit_token_pca
 from rarebox.training.roi.completeness import Completeness
 
 MAX_VIEWS = 6000  # a process
+SMALL_SIDE = 2.5  # patches: the extra weight of a larger object falls with its area
 SAMPLED_PATCHES = 20_000
 BATCHES_SORTED_TOGETHER = 8
 PSEUDO_WEIGHTS = (0.6, 1.0, 0.9)  # see `cell_targets`: a pseudo-label's box is rough
@@ -89,7 +91,9 @@ class ProposerData:
         targets, doubt = self.views.encoder(self.views.views[index]), completeness.doubt(index) * (weights > 0)
         kept = weights[targets.labels] > 0
         boxes, ignored, factors = targets.boxes[kept], targets.ignored, torch.ones(int(kept.sum()), 3)
-        factors[:, :2] = weights[targets.labels[kept], None]
+        patch, own_weights = self.views.features.backbone.patch, weights[targets.labels[kept]]
+        smallness = ((SMALL_SIDE * patch) ** 2 / area(boxes)).clamp(max=1)
+        factors[:, :2] = own_weights.clamp(max=1).lerp(own_weights, smallness)[:, None]
         if pseudo is not None:
             # A pseudo-label of a class that seems fully marked is more likely a false positive.
             own = (pseudo.view == index).nonzero()[:, 0]
@@ -97,10 +101,9 @@ class ProposerData:
             sure, unsure = own[pseudo.is_sure[own]], own[~pseudo.is_sure[own]]
             boxes, ignored = torch.cat([boxes, pseudo.boxes[sure]]), torch.cat([ignored, pseudo.boxes[unsure]])
             factors = torch.cat([factors, torch.tensor(PSEUDO_WEIGHTS).expand(len(sure), 3)])
-        boxes, factors, ignored, doubt = (part.to(tokens.device) for part in (boxes, factors, ignored, doubt))
-        probe_score = ((tokens.float() @ self.probes[:-1] + self.probes[-1]) * doubt).amax(dim=-1)
+        probe_score = ((tokens.float() @ self.probes[:-1] + self.probes[-1]).cpu() * doubt).amax(dim=-1)
         far_weight = float(completeness.background_weights[index])
-        return cell_targets(boxes, factors, ignored, probe_score, far_weight, self.views.features.backbone.patch)
+        return cell_targets(boxes, factors, ignored, probe_score, far_weight, patch).to(tokens.device)
 
     def batches(
         self,
@@ -111,7 +114,8 @@ class ProposerData:
     ) -> Iterator[list[ProposerBatch]]:
         """Yield the batches of those places in `indices`, as `fit` takes them for `ProposerCriterion`.
 
-        `class_weights` is (C,): how much each class's objects count. At 0 they are background.
+        `class_weights` is (C,): how much each class's objects count. At 0 they are background, and what is
+        above 1 applies in full to small objects only.
         """
         slots: dict[int, int] = {}
         # A CUDA graph replays one shape, and on a GPU padding costs next to nothing.

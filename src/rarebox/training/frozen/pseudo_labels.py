@@ -1,4 +1,8 @@
-"""Self-training: a half-trained detector looks for the objects that nobody marked. P: pseudo-labels. C: classes."""
+"""Self-training: a half-trained detector looks for the objects that nobody marked. P: pseudo-labels. C: classes.
+
+Quick heads judge the proposals. Where only a small part of a class is marked, heads learn those few objects by heart
+and reject the rest, so the similarity to the class's prototype judges too. It learns nothing from the background.
+"""
 
 import copy
 from dataclasses import replace
@@ -9,23 +13,30 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
+from rarebox.geometry.statistics import class_means, cosines
 from rarebox.model.box_ops import pairwise_ioa
 from rarebox.model.build import ViTDetector
+from rarebox.model.cuda_graphs import Graphed
 from rarebox.model.detector import Detector
 from rarebox.model.vit.dense_proposer import DenseProposer
-from rarebox.training.augment.views import COMPLETE, PRESUMED, Targets
+from rarebox.training.augment.views import COMPLETE, PRESUMED, Targets, View, image_id
 from rarebox.training.engine import distributed
 from rarebox.training.engine.checkpoints import MemoryStore
 from rarebox.training.frozen.extract_rois import extract_rois
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.roi.cross_fit import quick_head, split_by_image
-from rarebox.training.roi.table import FAR_IOA, FAR_IOU, NOT_REJECTED, best_match, largest_ioa
+from rarebox.training.roi.table import FAR_IOA, FAR_IOU, NOT_REJECTED, RoITable, best_match, largest_ioa
 
 TEACHER_VIEWS, TEACHER_EFFORT = 150, 0.3
 MIN_OBJECTNESS = 0.05
 # Scores as fractions of the median marked object's: from which a box is a pseudo-label, from which it is spared from
 # being background, and from which it counts as evidence that its class is partly marked.
 SURE, POSSIBLE, EVIDENT = 0.8, 0.5, 0.6
+# The unmarked objects for each marked one, by their similarity, from which similar boxes are pseudo-labels too.
+MOSTLY_UNMARKED_RATIO = 1.0
+MIN_SIMILARITY = 0.3  # of the median marked object. Under it, the prototype says too little of the class.
+# Such a box is sure from this quantile of the marked objects' similarity, and possible from this part of its median.
+SURE_QUANTILE, POSSIBLE_SIMILARITY = 0.25, 0.8
 
 
 class PseudoLabels(NamedTuple):
@@ -38,8 +49,8 @@ class PseudoLabels(NamedTuple):
     found_ratio: Tensor  # (C,) see `Completeness`
 
 
-def _teachers(detector: ViTDetector, views: ViewDataset, effort: float) -> list[ViTDetector]:
-    """Return the detector with each of two quick heads, trained on different images (cross-fitting).
+def _teachers(detector: ViTDetector, views: ViewDataset, effort: float) -> tuple[list[ViTDetector], RoITable]:
+    """Return the detector with each of two quick heads, trained on different images, and the labelled RoIs.
 
     For these heads all that is unmarked is background. An unmarked object then scores as a marked one does with the
     head that has not seen it (Elkan and Noto, 2008), while mere look-alikes score low with both.
@@ -56,21 +67,19 @@ def _teachers(detector: ViTDetector, views: ViewDataset, effort: float) -> list[
         quick_head(table[half], as_complete, TEACHER_EFFORT * effort, views.run)
         for half in split_by_image(table, counts)
     ]
-    return [Detector(*parts, head, detector.postprocess) for head in heads]
+    return [Detector(*parts, head, detector.postprocess) for head in heads], table[table.gt_iou > 0.999].to("cpu")
 
 
-@torch.no_grad()
-def _detect(
-    teachers: list[ViTDetector], networks: list[DenseProposer], features: Tensor, targets: Targets, rarities: Tensor
+def _similarities(pooled: Tensor, objects: RoITable, view: View, classes: int) -> Tensor:
+    """Return the (K, C) cosines of RoIs with each class's prototype, which is its mean in all other images."""
+    others = objects[~torch.isin(objects.image, torch.tensor([image_id(crop.sample) for crop in view.crops]))]
+    return cosines(pooled, class_means(others.features.float(), others.labels, classes))
+
+
+def _candidates(
+    boxes: Tensor, objectness: Tensor, by_head: Tensor, similarities: Tensor, targets: Targets, rarities: Tensor
 ) -> Tensor:
-    """Return a view's detections that are on a box of their class or on none, as rows for `choose_pseudo_labels`."""
-    features, first = features[None].float(), teachers[0]
-    tokens = first.proposer.tokens(features)
-    decoded = [network.decode(network(tokens), first.postprocess.proposals) for network in networks]
-    boxes, objectness = (torch.cat(parts, dim=1)[0] for parts in zip(*decoded, strict=True))
-    boxes, objectness = boxes[objectness > MIN_OBJECTNESS], objectness[objectness > MIN_OBJECTNESS]
-    pooled = first.pooler(features, boxes[None])[0]
-    by_head = torch.stack([teacher.head.probabilities(teacher.head(pooled).logits) for teacher in teachers])
+    """Return a view's proposals that are on a box of their class or on none, as rows for `choose_pseudo_labels`."""
     highest, labels = by_head.amax(dim=0).max(dim=1)
     gt_iou, _, gt_labels = best_match(boxes, targets.boxes, targets.labels, -1)
     # Inside a box of its own class it is a fragment. Inside one of another class it may be a smaller object.
@@ -82,34 +91,66 @@ def _detect(
     tempered = (
         by_head.mean(dim=0).gather(1, labels[:, None])[:, 0].maximum(0.7 * highest).lerp(highest, rarities[labels])
     )
-    rows = torch.column_stack([boxes, labels, objectness * torch.where(is_unmarked, highest, tempered), is_unmarked])
-    rows = rows[(is_unmarked & (highest > MIN_OBJECTNESS)) | (gt_labels == labels)]
-    return rows[batched_nms(rows[:, :4], rows[:, 5], rows[:, 4].long(), FAR_IOU)].cpu()
+    scores = objectness * torch.where(is_unmarked, highest, tempered)
+    best, nearest = similarities.max(dim=1)
+    similarity = best * (nearest == labels)
+    rows = torch.column_stack([boxes, labels, scores, is_unmarked, similarity])
+    rows = rows[(is_unmarked & ((highest > MIN_OBJECTNESS) | (similarity > 0))) | (gt_labels == labels)]
+    return rows[batched_nms(rows[:, :4], rows[:, 5], rows[:, 4].long(), FAR_IOU)]
 
 
 def choose_pseudo_labels(rows: Tensor, marking: Tensor) -> PseudoLabels:
     """Judge unmarked detections by how they score beside the marked objects of their class.
 
-    A row is: view, xyxy, class, score, and 1 if it is unmarked. `marking` is (V, C).
+    A row is: view, xyxy, class, score, 1 if it is unmarked, and similarity. `marking` is (V, C).
     """
     view, labels, is_unmarked, classes = rows[:, 0].long(), rows[:, 5].long(), rows[:, 7] > 0, marking.shape[1]
-    usual = torch.stack([rows[~is_unmarked & (labels == index), 6].nanmedian() for index in range(classes)])
-    score = rows[:, 6] / usual.nan_to_num(1.0).clamp(min=0.1)[labels]
-    is_evidence = (score > EVIDENT) & (marking[view, labels] == PRESUMED)
-    unmarked, marked = (
-        torch.bincount(labels[is_evidence & side], minlength=classes) for side in (is_unmarked, ~is_unmarked)
-    )
-    kept = is_unmarked & (marking[view, labels] != COMPLETE) & (score > POSSIBLE)
-    return PseudoLabels(view[kept], rows[kept, 1:5], labels[kept], score[kept] > SURE, unmarked / marked.clamp(min=1))
+    is_presumed = marking[view, labels] == PRESUMED
+
+    def of_marked(column: int, quantile: float) -> Tensor:
+        """Return, for each row, that quantile of the column among the marked objects of its class."""
+        values = [F.pad(rows[~is_unmarked & (labels == n), column], (0, 1), value=torch.nan) for n in range(classes)]
+        return torch.stack([some.nanquantile(quantile) for some in values]).nan_to_num(1.0).clamp(min=0.1)[labels]
+
+    def ratio(is_evidence: Tensor) -> Tensor:
+        unmarked, marked = (
+            torch.bincount(labels[is_evidence & is_presumed & side], minlength=classes)
+            for side in (is_unmarked, ~is_unmarked)
+        )
+        return unmarked / marked.clamp(min=1)
+
+    score, similarity, typical = rows[:, 6] / of_marked(6, 0.5), rows[:, 8], of_marked(8, 0.5)
+    similar_ratio = ratio((similarity >= typical) & (typical > MIN_SIMILARITY))
+    similar_ratio = similar_ratio * (similar_ratio > MOSTLY_UNMARKED_RATIO)
+    similarity = similarity * ((similar_ratio[labels] > 0) & is_presumed)
+    is_sure = (score > SURE) | (similarity > of_marked(8, SURE_QUANTILE).maximum(POSSIBLE_SIMILARITY * typical))
+    kept = (score > POSSIBLE) | (similarity > POSSIBLE_SIMILARITY * typical)
+    kept &= is_unmarked & (marking[view, labels] != COMPLETE)
+    found_ratio = ratio(score > EVIDENT).maximum(similar_ratio)
+    return PseudoLabels(view[kept], rows[kept, 1:5], labels[kept], is_sure[kept], found_ratio)
 
 
 def find_pseudo_labels(
     detector: ViTDetector, networks: list[DenseProposer], views: ViewDataset, indices: list[int], effort: float
 ) -> PseudoLabels:
     """Search those views with the proposals of all the `networks`, and return what all processes found."""
-    teachers, rows = _teachers(detector, views, effort), []
-    rarities = torch.tensor([*views.encoder.rarity.values()], device=views.run.device)
+    (teachers, objects), rows = _teachers(detector, views, effort), []
+    rarities, pooler = torch.tensor([*views.encoder.rarity.values()]), teachers[0].pooler
+
+    @Graphed
+    def propose(features: Tensor) -> list[Tensor]:
+        tokens = detector.proposer.tokens(features)
+        decoded = [network.decode(network(tokens), detector.postprocess.proposals) for network in networks]
+        return [torch.cat(parts, dim=1)[0] for parts in zip(*decoded, strict=True)]
+
     for index, features in views.iter_features(indices, "Looking for unmarked objects"):
-        found = _detect(teachers, networks, features, views.encoder(views.views[index]).to(views.run.device), rarities)
+        view, features = views.views[index], features[None].float()
+        with torch.no_grad():
+            boxes, objectness = (part.cpu() for part in propose(features))
+            boxes, objectness = boxes[objectness > MIN_OBJECTNESS], objectness[objectness > MIN_OBJECTNESS]
+            pooled = pooler(features, boxes[None].to(features.device))[0]
+            by_head = torch.stack([one.head.probabilities(one.head(pooled).logits) for one in teachers]).cpu()
+        similarities = _similarities(pooled.cpu(), objects, view, len(rarities))
+        found = _candidates(boxes, objectness, by_head, similarities, views.encoder(view), rarities)
         rows.append(F.pad(found, (1, 0), value=index))
     return choose_pseudo_labels(distributed.gather(torch.cat(rows)), views.completeness.marking)

@@ -27,7 +27,7 @@ from rarebox.training.frozen.view_dataset import ViewDataset
 
 PROPOSER_WEIGHT_DECAY = 0.1
 FIRST_ROUND = 0.3  # of the steps
-# The extra weight of a rare class's objects in the first round. Without it, the search misses small rare objects.
+# The extra weight of a rare class's small objects in the first round. Without it, the search misses them.
 RARE_EMPHASIS = 2
 SPECIALIST_STEPS, SPECIALIST_BATCH = 0.15, 2  # the steps as a fraction of the proposer's own
 
