@@ -40,14 +40,20 @@ def resized(image: Image.Image, window: Window, size_wh: tuple[int, int]) -> NDA
     return np.array(image.resize(size_wh, Image.Resampling.BICUBIC, box=window))
 
 
+def padded_crop(image: Image.Image, window: Window) -> Image.Image:
+    """Return a window that may reach outside the image, where it is black. `Image.crop` refuses large ones."""
+    canvas = Image.new("RGB", window_size(window))
+    canvas.paste(image, (-window[0], -window[1]))
+    return canvas
+
+
 def box_crops(image: Image.Image, boxes: NDArray[np.float64], context: float, side: int) -> NDArray[np.uint8]:
-    """Return (N, side, side, 3) pixels of (N, 4) boxes, each enlarged by `context`. Outside the image is black."""
+    """Return (N, side, side, 3) pixels of (N, 4) boxes, each enlarged by `context`."""
     margins = (boxes[:, 2:] - boxes[:, :2]) * ((context - 1) / 2)
     crops = np.empty((len(boxes), side, side, 3), dtype=np.uint8)
     for crop, (x0, y0, x1, y1) in zip(crops, (boxes + np.hstack([-margins, margins])).tolist(), strict=True):
         left, top = math.floor(x0) - 1, math.floor(y0) - 1
-        around = Image.new("RGB", (math.ceil(x1) + 1 - left, math.ceil(y1) + 1 - top))
-        around.paste(image, (-left, -top))
+        around = padded_crop(image, (left, top, math.ceil(x1) + 1, math.ceil(y1) + 1))
         crop[:] = around.resize((side, side), Image.Resampling.BILINEAR, (x0 - left, y0 - top, x1 - left, y1 - top), 3)
     return crops
 

@@ -84,7 +84,7 @@ def build_refiner(
     spec: RefinerArchitecture, classes: int, description: dict[str, Any], weights: Path | None
 ) -> BoxRefiner:
     """Return an untrained refiner on the ResNet that `describe_backbone` described."""
-    return BoxRefiner(FrozenNormResNet(create_network(spec.network, weights), description), spec, classes)
+    return BoxRefiner(create_network(spec.network, weights), description, spec, classes)
 
 
 def build_detector(card: ModelCard, backbone: Any) -> Detector:

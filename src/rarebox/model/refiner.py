@@ -4,13 +4,17 @@ Each side is the expectation of a softmax over the crop's columns or rows (soft-
 present side. N: boxes. S: a crop's side in pixels. C: classes.
 """
 
+from typing import Any, cast
+
 import torch
+from timm.models.resnet import ResNet
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rarebox.config.architecture import RefinerArchitecture
+from rarebox.errors import RareboxError
 from rarebox.model.device import mixed_precision
-from rarebox.model.rcnn.resnet import FrozenNormResNet
+from rarebox.model.pretrained import Normalise
 
 STRIDE = 4
 LOGIT_GAIN = 8.0  # a side's evidence is a mean over a whole column or row, which starts out small
@@ -22,18 +26,20 @@ class BoxRefiner(nn.Module):
     All classes share these. Each class adds its own weights to the last linear layer, which is all that `add` trains.
     """
 
-    def __init__(self, resnet: FrozenNormResNet, spec: RefinerArchitecture, classes: int) -> None:
+    def __init__(self, resnet: nn.Module, description: dict[str, Any], spec: RefinerArchitecture, classes: int) -> None:
         super().__init__()
-        resnet.stages, dim, cells = resnet.stages[:2], spec.dim, spec.crop_side // STRIDE
-        self.resnet, self.spec = resnet, spec
-        self.laterals = nn.ModuleList(
-            nn.Sequential(nn.GroupNorm(1, width), nn.Conv2d(width, dim * up**2, 1), nn.PixelShuffle(up))
-            for width, up in zip(resnet.widths, (1, 2), strict=False)
-        )
+        if not isinstance(resnet, ResNet):
+            raise RareboxError(
+                f"refiner {description['name']}: must be a timm ResNet, such as resnet18.a1_in1k, or none."
+            )
+        self.spec, self.normalise, dim, cells = spec, Normalise(description), spec.dim, spec.crop_side // STRIDE
+        self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
+        self.stages = nn.ModuleList(resnet.get_submodule(name) for name in ("layer1", "layer2"))
+        widths = [cast(int, stage["num_chs"]) for stage in resnet.feature_info[-4:-2]]
+        self.laterals = nn.ModuleList(nn.Sequential(nn.BatchNorm2d(n), nn.Conv2d(n, dim, 1)) for n in widths)
         self.positions = nn.Parameter(0.3 * torch.randn(1, dim, cells, cells))
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.GroupNorm(1, dim), nn.ReLU(), nn.Conv2d(dim, dim, 3, padding=d, dilation=d))
-            for d in (2, 1)
+            nn.Sequential(nn.BatchNorm2d(dim), nn.ReLU(), nn.Conv2d(dim, dim, 3, padding=d, dilation=d)) for d in (2, 1)
         )
         self.sides = nn.Parameter(torch.zeros(4, dim))
         self.class_sides = nn.Parameter(torch.zeros(4, classes, dim))
@@ -45,8 +51,9 @@ class BoxRefiner(nn.Module):
     def _profiles(self, crops: Tensor) -> Tensor:
         """Return (N, 4, S / 4, dim): for each side, the mean features of the crop's columns or rows."""
         with mixed_precision(crops.device):
-            fine, coarse = (layer(maps) for layer, maps in zip(self.laterals, self.resnet(crops), strict=True))
-            maps = fine + coarse + self.positions
+            fine = self.stages[0](self.stem(self.normalise(crops)))
+            coarse = F.interpolate(self.laterals[1](self.stages[1](fine)), scale_factor=2.0, mode="bilinear")
+            maps = self.laterals[0](fine) + coarse + self.positions
             for block in self.blocks:
                 maps = maps + block(maps)
         maps = maps.float().relu()

@@ -1,23 +1,25 @@
 """Trains the box refiner to undo random shifts of the labelled boxes' sides. N: boxes. S: a crop's side in pixels."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor, nn
-from torchvision.ops import roi_align
+from torch.optim.swa_utils import update_bn
 
-from rarebox.config.architecture import ViTArchitecture
+from rarebox.config.architecture import RefinerArchitecture, ViTArchitecture
 from rarebox.config.model_card import ModelCard
 from rarebox.config.presets import PRESETS
 from rarebox.data.dataset import Sample
 from rarebox.data.images import open_image
-from rarebox.data.transforms import box_crops
-from rarebox.model.box_ops import box_wh
+from rarebox.data.transforms import box_crops, padded_crop
 from rarebox.model.build import build_refiner
 from rarebox.model.detector import Detector
 from rarebox.model.device import seeded_init
@@ -28,20 +30,18 @@ from rarebox.progress import track
 from rarebox.training.engine import distributed
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.run import Run, seed_of
-from rarebox.training.frozen.train_proposer import optimisers_for
 from rarebox.training.roi.table import balanced_subsample
 
 DEFAULT_NETWORK = "resnet18.a1_in1k"
-MAX_BOXES = 3000
-STORED_CONTEXT = 2.4  # of a box's sides: enough for a crop around any shifted copy of it
+MAX_BOXES = 2000
+# A box is kept with enough surroundings for a crop around any shifted copy, in up to so many times a crop's side.
+PATCH_CONTEXT, PATCH_SIDE = 2.4, 3
 JITTER = 0.02, 0.11  # the range of a box's standard deviation, in box sizes
 COLOUR_JITTER, GREY = 0.2, 128
 BATCH, LR = 24, 2e-3
-FROZEN = 1
-FLIPS = 1
-BALANCE = 0.5
+NORM_BATCHES = 12  # from which batch norm gets its final statistics
 CLASS_DECAY = 0.02
-CLASS_STEPS = 40  # in `add`
+CLASS_STEPS = 20  # in `add`
 
 
 def init_refiner(card: ModelCard, detector: Detector) -> ModelCard:
@@ -60,15 +60,33 @@ def init_refiner(card: ModelCard, detector: Detector) -> ModelCard:
     return replace(card, architecture=msgspec.structs.replace(card.architecture, refiner=spec))
 
 
-class Crops(NamedTuple):
-    """Labelled boxes, each in the middle of its own crop."""
+class Patch(NamedTuple):
+    """A labelled box with its surroundings. Unless it is large, it keeps the image's resolution."""
 
-    pixels: Tensor  # (N, 2S, 2S, 3) bytes
-    labels: Tensor  # (N,)
+    image: Image.Image
+    box: NDArray[np.float64]
+    label: int
+
+    @classmethod
+    def around(cls, image: Image.Image, box: NDArray[np.float64], label: int, max_side: int) -> "Patch":
+        """Cut the patch of a box out of its image."""
+        margin = (box[2:] - box[:2]) * ((PATCH_CONTEXT - 1) / 2) + 2
+        window = np.concatenate([box[:2] - margin, box[2:] + margin]).round().astype(int)
+        size = np.minimum(extent := window[2:] - window[:2], max_side)
+        patch = padded_crop(image, tuple(window.tolist())).resize(tuple(size.tolist()), reducing_gap=3)
+        return cls(patch, (box - np.tile(window[:2], 2)) * np.tile(size / extent, 2), label)
+
+    def jittered(self, spec: RefinerArchitecture, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return the crop of a randomly shifted box, perhaps mirrored, and the shifts that lead back to the box."""
+        noise = rng.standard_normal(4).clip(-2.2, 2.2) * rng.uniform(*JITTER)
+        rough = self.box + noise * np.tile(self.box[2:] - self.box[:2], 2)
+        crop = box_crops(self.image, rough[None], spec.context, spec.crop_side)[0]
+        shifts = (self.box - rough) / np.tile(rough[2:] - rough[:2], 2)
+        return (crop[:, ::-1], shifts[[2, 1, 0, 3]] * [-1, 1, -1, 1]) if rng.random() < 0.5 else (crop, shifts)
 
 
-def _stored_crops(samples: Sequence[Sample], index: dict[str, int], side: int, run: Run) -> Crops:
-    """Crop a class-balanced sample of the boxes of the classes in `index`."""
+def _patches(samples: Sequence[Sample], index: dict[str, int], side: int, run: Run) -> list[Patch]:
+    """Return the patches of a class-balanced sample of the boxes of the classes in `index`."""
     places = torch.tensor(
         [
             (number, box, index[name])
@@ -80,76 +98,75 @@ def _stored_crops(samples: Sequence[Sample], index: dict[str, int], side: int, r
     places = places[balanced_subsample(places[:, 2], MAX_BOXES, torch.Generator().manual_seed(0))]
     groups = places.split(places[:, 0].unique(return_counts=True)[1].tolist())
 
-    def cropped(group: Tensor) -> Tensor:
+    def of_image(group: Tensor) -> list[Patch]:
         run.check_cancelled()
-        sample = samples[group[0, 0]]
-        boxes = sample.boxes[group[:, 1].tolist()]
-        return torch.from_numpy(box_crops(open_image(sample.path), boxes, STORED_CONTEXT, 2 * side))
+        image = open_image((sample := samples[group[0, 0]]).path)
+        return [Patch.around(image, sample.boxes[box], label, PATCH_SIDE * side) for _, box, label in group.tolist()]
 
-    crops = list(track(prefetched(cropped, groups), "Cropping boxes", len(groups)))
-    return Crops(torch.cat(crops).to(run.device), places[:, 2].to(run.device))
+    return [patch for some in track(prefetched(of_image, groups), "Cropping boxes", len(groups)) for patch in some]
 
 
-def _jittered(refiner: BoxRefiner, pixels: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return the refiner's input for randomly mirrored, shifted and recoloured boxes, and the shifts that undo it."""
-    count, stored, device = len(pixels), pixels.shape[1], pixels.device
-    chance = torch.rand(4, count, 1, 1, 1, device=device, generator=generator)
-    noise = torch.randn(9, count, device=device, generator=generator).clamp(-2.2, 2.2).T
-    pixels = torch.where(chance[0] < 0.5, pixels.flip(2), pixels)
-    if FLIPS > 1:
-        pixels = torch.where(chance[2] < 0.5, pixels.flip(1), pixels)
-        pixels = torch.where(chance[3] < 0.5, pixels.transpose(1, 2), pixels)
-    side = stored / STORED_CONTEXT
-    truth = (stored - side) / 2 + side * (torch.arange(4, device=device) // 2)
-    boxes = truth + side * noise[:, :4] * (JITTER[0] + (JITTER[1] - JITTER[0]) * chance[1].view(-1, 1))
-    margins = box_wh(boxes) * ((refiner.spec.context - 1) / 2)
-    rois = torch.column_stack([torch.arange(count, device=device), boxes[:, :2] - margins, boxes[:, 2:] + margins])
-    planes = pixels.permute(0, 3, 1, 2).contiguous().float()
-    crops = (
-        roi_align(planes, rois, refiner.spec.crop_side, sampling_ratio=1, aligned=True).permute(0, 2, 3, 1).contiguous()
-    )
-    contrast, brightness, tint = (COLOUR_JITTER * noise[:, None, None, 4:]).split([1, 1, 3], dim=-1)
-    crops = (crops - GREY) * (1 + contrast + tint / 4) + GREY * (1 + brightness / 2)
-    return crops, (truth - boxes) / box_wh(boxes).repeat(1, 2)
+class RefinerBatch(NamedTuple):
+    """The crops of one training step."""
+
+    crops: Tensor  # (N, S, S, 3) bytes
+    shifts: Tensor  # (N, 4)
+    labels: Tensor  # (N,)
 
 
 class RefinerCriterion(nn.Module):
-    """The L1 loss of the sides, and weight decay on each class's own weights."""
+    """The L1 loss of the sides under colour jitter, and weight decay on each class's own weights."""
 
     def __init__(self, refiner: BoxRefiner, generator: torch.Generator) -> None:
         super().__init__()
         self.refiner, self.generator = refiner, generator
 
-    def forward(self, batch: Crops) -> dict[str, Tensor]:
+    def forward(self, batch: RefinerBatch) -> dict[str, Tensor]:
         """Return the losses by name."""
-        crops, shifts = _jittered(self.refiner, batch.pixels, self.generator)
+        self.refiner.train(self.refiner.sides.requires_grad)  # frozen layers keep their batch norm's statistics
+        noise = torch.randn(len(batch.crops), 1, 1, 5, device=batch.crops.device, generator=self.generator)
+        contrast, brightness, tint = (COLOUR_JITTER * noise.clamp(-2, 2)).split([1, 1, 3], dim=-1)
+        crops = (batch.crops.float() - GREY) * (1 + contrast + tint / 4) + GREY * (1 + brightness / 2)
         own = self.refiner.class_sides.index_select(1, batch.labels)
         return {
-            "sides": (self.refiner(crops, batch.labels) - shifts).abs().mean(),
+            "sides": (self.refiner(crops, batch.labels) - batch.shifts).abs().mean(),
             "class weights": CLASS_DECAY * own.square().sum(dim=(0, 2)).mean(),
         }
 
 
-def _fit(name: str, refiner: BoxRefiner, crops: Crops, steps: int, run: Run) -> None:
-    labels, size = crops.labels.cpu(), math.ceil(BATCH / distributed.world_size())
-    generator = torch.Generator().manual_seed(seed_of(run.seed, name, distributed.rank()))
-    rows = torch.multinomial(torch.bincount(labels)[labels] ** -BALANCE, steps * size, True, generator=generator)
+def _batches(
+    refiner: BoxRefiner, patches: list[Patch], size: int, seeds: Iterable[int], run: Run
+) -> Iterator[list[RefinerBatch]]:
+    """Yield a batch for each seed. A class is drawn in proportion to the square root of its boxes."""
+    labels = np.array([patch.label for patch in patches])
+    chances = np.bincount(labels)[labels] ** -0.5
+    for rng in map(np.random.default_rng, seeds):
+        drawn = rng.choice(len(patches), size, p=chances / chances.sum())
+        crops, shifts = zip(*(patches[number].jittered(refiner.spec, rng) for number in drawn), strict=True)
+        columns = np.array(crops), np.array(shifts, dtype=np.float32), labels[drawn]
+        yield [RefinerBatch(*(torch.from_numpy(column).to(run.device) for column in columns))]
 
-    def batches(first: int) -> Iterator[list[Crops]]:
-        return ([Crops(crops.pixels[some], crops.labels[some])] for some in rows.to(run.device).split(size)[first:])
 
-    schedule = Schedule(steps, LR, min(10, steps // 4))
-    fit(name, RefinerCriterion(refiner, run.generator), batches, optimisers_for(refiner, LR), schedule, run)
-    refiner.requires_grad_(False)
+def _fit(name: str, criterion: RefinerCriterion, patches: list[Patch], steps: int, run: Run) -> None:
+    def batches(first: int) -> Iterator[list[RefinerBatch]]:
+        seeds = (seed_of(run.seed, name, step, distributed.rank()) for step in range(first, steps))
+        return _batches(criterion.refiner, patches, math.ceil(BATCH / distributed.world_size()), seeds, run)
+
+    weights = [weight for weight in criterion.parameters() if weight.requires_grad]
+    optimiser = torch.optim.AdamW(weights, betas=(0.9, 0.99), weight_decay=0, fused=True)
+    fit(name, criterion, batches, [optimiser], Schedule(steps, LR, min(10, steps // 4)), run)
 
 
 def train_refiner(refiner: BoxRefiner, card: ModelCard, samples: Sequence[Sample], run: Run) -> None:
     """Train all but the ResNet's stem."""
-    crops = _stored_crops(samples, {name: n for n, name in enumerate(card.classes)}, refiner.spec.crop_side, run)
-    for layers in [refiner.requires_grad_(True).resnet.stem, *refiner.resnet.stages][:FROZEN]:
-        layers.requires_grad_(False)
-    steps = PRESETS[card.settings["preset"]].refiner_steps * card.settings["effort"]
-    _fit("refiner", refiner, crops, max(1, round(steps)), run)
+    patches = _patches(samples, {name: n for n, name in enumerate(card.classes)}, refiner.spec.crop_side, run)
+    steps = max(1, round(PRESETS[card.settings["preset"]].refiner_steps * card.settings["effort"]))
+    refiner.requires_grad_(True).stem.requires_grad_(False)
+    _fit("refiner", criterion := RefinerCriterion(refiner, run.generator), patches, steps, run)
+    # Checkpoints hold no running statistics, and each process has its own, so they are measured anew.
+    run.generator.manual_seed(run.seed)
+    update_bn(_batches(refiner, patches, BATCH, range(min(steps, NORM_BATCHES)), run), criterion)
+    refiner.requires_grad_(False).eval()
 
 
 def tune_refiner(
@@ -159,6 +176,7 @@ def tune_refiner(
     known = refiner.class_sides.shape[1]
     refiner.select_classes([index if index < known else -1 for index in range(len(card.classes))])
     if names:
-        crops = _stored_crops(samples, {name: card.classes.index(name) for name in names}, refiner.spec.crop_side, run)
+        patches = _patches(samples, {name: card.classes.index(name) for name in names}, refiner.spec.crop_side, run)
         refiner.requires_grad_(False).class_sides.requires_grad_(True)
-        _fit("refiner classes", refiner, crops, CLASS_STEPS, run)
+        _fit("refiner classes", RefinerCriterion(refiner, run.generator), patches, CLASS_STEPS, run)
+        refiner.requires_grad_(False)

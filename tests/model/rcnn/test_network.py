@@ -60,7 +60,7 @@ def test_folding_the_norms_leaves_any_resnets_output_alone(architecture):
 
 
 def test_a_transformer_is_refused():
-    with pytest.raises(RareboxError, match="is no timm ResNet"):
+    with pytest.raises(RareboxError, match="needs a timm ResNet"):
         FrozenNormResNet(timm.create_model("test_vit"), FACTS)
 
 

@@ -86,7 +86,9 @@ def test_the_paper_preset_exports_quietly(tmp_path, scenes, random_backbone, cap
 def test_the_file_is_standard_and_names_no_path_of_this_computer(exported):
     onnx.checker.check_model(exported.file)
     assert {node.domain for node in onnx.load(exported.file).graph.node} == {""}
-    assert not re.search(rb"antialias|site-packages|rarebox/model", exported.file.read_bytes())
+    options = [option for node in onnx.load(exported.file).graph.node for option in node.attribute]
+    assert not any(option.i for option in options if option.name == "antialias")
+    assert not re.search(rb"site-packages|rarebox/model", exported.file.read_bytes())
 
 
 def test_openvino_finds_what_onnxruntime_finds(exported):

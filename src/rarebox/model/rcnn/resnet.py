@@ -62,8 +62,7 @@ class FrozenNormResNet(nn.Module):
         super().__init__()
         if not isinstance(network, ResNet):
             raise RareboxError(
-                f"{description['name']}: is no timm ResNet, such as resnet50.a1_in1k, which the paper preset's "
-                "backbone and the refiner must be."
+                f"backbone {description['name']}: the paper preset needs a timm ResNet, such as resnet50.a1_in1k."
             )
         fold_norms(network)
         self.normalise = Normalise(description)
