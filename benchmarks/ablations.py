@@ -1,4 +1,4 @@
-"""Every method and the main ablations on the fast preset.
+"""Every method and the main ablations on the fast preset, without the refiner unless a variant names it.
 
 Variants that change only the head continue from one checkpoint of the proposer, so their differences are the head's.
 """
@@ -11,6 +11,7 @@ from rarebox.training.engine.checkpoints import MemoryStore
 
 VARIANTS = {
     "digeo": {},
+    "with the refiner": {"refiner": "auto"},
     "prior": {"method": "prior"},
     "Prior+": {"method": "prior", "margins": "learned"},
     "no ETF": {"centres": "linear"},
@@ -38,7 +39,7 @@ VARIANTS = {
 def run_variants(task: Task, seed: int, shots: int, names: list[str], ledger: Ledger) -> None:
     shared: dict[tuple, dict] = {}
     for name in names:
-        settings = settings_from(VARIANTS[name] | {"seed": seed})
+        settings = settings_from({"refiner": "none", "seed": seed} | VARIANTS[name])
         first = stages_of(settings)[0]
         kind = first.name, settings.repeat_threshold, settings.infer_unmarked, settings.mosaics
         store = MemoryStore(shared.get(kind))

@@ -26,6 +26,7 @@ from rarebox.training.engine.checkpoints import CheckpointStore
 from rarebox.training.engine.run import Run
 from rarebox.training.frozen.feature_cache import cached_model
 from rarebox.training.pipeline import init_model, run_stages
+from rarebox.training.refiner import init_refiner, train_refiner
 from rarebox.training.trainer import trainer_for
 
 ACCURACY = ("bAP50", "nAP50", "bAP", "nAP")
@@ -80,7 +81,10 @@ class Task:
         """Run the product's stages, continuing from the checkpoints in the store, and score without saving a model."""
         dataset = load_training_data([self.base, self.shots(shots, settings.seed)], None)
         (card, detector), run = init_model(dataset, settings), Run(settings.seed, choose_device(), store)
+        card = init_refiner(card, detector)
         list(run_stages(trainer_for(detector.to(run.device), card, run), dataset, settings))
+        if detector.refiner:
+            train_refiner(detector.refiner, card, dataset.samples, run)
         return self.accuracy(self.detect(card, detector))
 
     def score(self, model: Path) -> dict[str, float]:
