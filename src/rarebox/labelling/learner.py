@@ -39,7 +39,7 @@ from rarebox.training.pipeline import init_model
 FEATURE_BYTES = 600e6  # kept in memory
 MIN_SCORE = 0.01
 KEPT_PROPOSALS = 500  # images, by which thresholds are tuned once they are complete
-THRESHOLD = 0.4  # until complete images show a better one
+THRESHOLD = 0.36  # until complete images show a better one
 ROUNDS_FOR_COMPLETE, ROUNDS_FOR_PARTIAL, MAX_ROUNDS = 0.7, 0.1, 30  # after which proposals reflect an image's labels
 SPARE_ROUNDS = 4  # for each labelled image, after which more would only overfit
 SNAP_IOU, SNAP_SCORE = 0.25, 0.1
@@ -192,7 +192,7 @@ class InteractiveLearner:
             matches = self._first_boxes.detect(features, is_tile=bool(by_window))
             parts = [np.column_stack([own, np.full(len(own), names.index(name))]) for name, own in matches.items()]
             if learned:
-                padded = self._trainer.detector.eval().detect(features[None].float(), view.size_wh[::-1])
+                padded = self._trainer.detect(features.float(), view.size_wh[::-1])
                 own = np.column_stack([part[0].cpu().numpy() for part in padded])
                 parts.append(own[np.isin(own[:, 5], learned)])
             rows = np.concatenate([np.zeros((0, 6)), *parts]) / [*view.size_wh, *view.size_wh, 1, 1]

@@ -1,7 +1,7 @@
-"""Online learning of a frozen preset's proposer and RoI head, in short rounds that start from the present weights.
+"""Online learning on a frozen backbone, in short rounds that start from the present weights.
 
-The losses, the RoI sampler and the loop are those of `train`. A round favours the views whose labels have changed,
-and replays a class-balanced sample of the others.
+The proposer has the losses, the optimisers and the loop of `train`. A round favours the views whose labels have
+changed, and replays a class-balanced sample of the others. Then a `KernelHead` is fitted to the RoIs of all views.
 """
 
 from collections import Counter
@@ -13,32 +13,27 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from rarebox.config.methods import Stage
-from rarebox.labelling.online_pca import GROWTH, OnlinePCA
+from rarebox.labelling.kernel_head import MAX_ROWS, KernelHead
+from rarebox.labelling.online_pca import OnlinePCA
 from rarebox.labelling.token_crops import random_crop
 from rarebox.model.build import ViTDetector
-from rarebox.model.device import seeded_init
-from rarebox.model.roi_head import Classifier
+from rarebox.model.nms import PaddedDetections, batched_nms, top_candidates
 from rarebox.training.augment.views import TargetEncoder, View
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.run import Run
 from rarebox.training.frozen.dense_loss import ProposerBatch, ProposerCriterion, cell_targets, object_sums
-from rarebox.training.frozen.extract_rois import extract_rois
 from rarebox.training.frozen.feature_source import FeatureSource
 from rarebox.training.frozen.train_proposer import optimisers_for
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.frozen.whitening import fit_lda_probes
-from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
-from rarebox.training.roi.table import RoIFeatures, RoITable
-from rarebox.training.roi.train_head import RoISampler, train_head
+from rarebox.training.roi.table import NOT_REJECTED, RoITable, label_rois
 
-STAGE = Stage("labelling", margins="prior", resample=True)
 PROPOSER_STEPS, PROPOSER_BATCH, PROPOSER_LR = 10, 2, 4e-3
-HEAD_STEPS = 26
 CHANGED_SHARE = 0.25  # of the proposer's crops
-NEW_ROI_VIEWS, REFRESHED_ROI_VIEWS = 16, 2  # whose RoIs are pooled in one round, at most
-WHITENING_IMAGES = 16  # from which the whitening is not fitted again
+NEW_ROI_VIEWS, REFRESHED_ROI_VIEWS = 16, 1  # whose RoIs are pooled in one round, at most
+POOLED_PROPOSALS, POOLED_OBJECTNESS = 10, 0.1  # a view, and two more for each object in it
 
 
 @dataclass(eq=False)
@@ -75,8 +70,7 @@ class OnlineTrainer:
         self._class_names = list(self._earlier_counts)  # never shortened, so that stored labels stay valid
         self._examples: dict[Path, list[_Example]] = {}
         self._optimisers = optimisers_for(detector.proposer.requires_grad_(True), PROPOSER_LR)
-        self._whitened_images = WHITENING_IMAGES if detector.pooler.whitening.is_fitted else 0
-        self._head_boost = 1
+        self._head: KernelHead | None = None
         self.classes: list[str] = []  # of the head's outputs; none until a round has ended
         self.round = 0
 
@@ -120,8 +114,9 @@ class OnlineTrainer:
             if example.marking is not None:
                 views.completeness.marking[index] = example.marking
         self.update_pca()
+        self._pool_rois(examples, views)
+        self._fit_head(examples)
         self._train_proposer(examples, views)
-        self._train_head(examples, views)
         for example in examples:
             example.is_changed = False
 
@@ -133,8 +128,7 @@ class OnlineTrainer:
 
     def _train_proposer(self, examples: Sequence[_Example], views: ViewDataset) -> None:
         run, proposer, rng = views.run, self.detector.proposer, np.random.default_rng(views.run.seed)
-        is_new_class = len(self.classes) < len(self._class_names)
-        steps = PROPOSER_STEPS * (2 if is_new_class else 1)
+        steps = PROPOSER_STEPS
         chances, changed = views.repeats / views.repeats.sum(), np.array([example.is_changed for example in examples])
         if changed.any():
             chances = (1 - CHANGED_SHARE) * chances + CHANGED_SHARE * changed / changed.sum()
@@ -165,41 +159,57 @@ class OnlineTrainer:
         schedule = Schedule(steps, PROPOSER_LR, 1, max_grad_norm=2.0)
         fit("proposer", ProposerCriterion(proposer, run.generator), batches, self._optimisers, schedule, run)
 
+    def _describe(self, features: Tensor, boxes: Tensor) -> Tensor:
+        """Return the (R, D) features of boxes. They are whitened if a trained model's remembered objects are."""
+        pooler = self.detector.pooler
+        return (pooler.means if self._earlier_rois is None else pooler)(features[None], boxes[None])[0]
+
+    @torch.no_grad()
     def _pool_rois(self, examples: Sequence[_Example], views: ViewDataset) -> None:
-        """Pool the RoIs of changed views, and of those whose RoIs came from the oldest proposer."""
-        detector, with_boxes = self.detector, sum(bool(own[0].labels) for own in self._examples.values())
-        if self._whitened_images < WHITENING_IMAGES and with_boxes >= max(1, GROWTH * self._whitened_images):
-            views = replace(views, run=replace(views.run, cancelled=lambda: False))  # `detect` needs a whitening
-            detector.pooler.whitening.matrix.zero_()  # so that `extract_rois` fits it
-            self._whitened_images, self._head_boost = with_boxes, 3
-            for example in examples:
-                example.rois = None
+        """Pool the RoIs of changed views, and of those whose RoIs came from the oldest proposer.
+
+        This comes before the proposer learns from a view, so that its proposals there have its usual mistakes.
+        """
         missing = [index for index, example in enumerate(examples) if example.rois is None]
         missing.sort(key=lambda index: (not examples[index].labels, -views.repeats[index]))
         pooled = sorted({*range(len(examples))} - {*missing}, key=lambda index: examples[index].roi_round)
-        chosen = missing[:NEW_ROI_VIEWS] + pooled[:REFRESHED_ROI_VIEWS]
-        table = extract_rois(STAGE.name, detector, views.select(chosen)).table
-        for place, example in enumerate(examples[index] for index in chosen):
-            example.rois, example.roi_round = table[table.view == place], self.round
-            example.roi_classes = len(self._class_names)
+        proposer, classes = self.detector.proposer.eval(), len(self._class_names)
+        for index in missing[:NEW_ROI_VIEWS] + pooled[:REFRESHED_ROI_VIEWS]:
+            views.run.check_cancelled()
+            example = examples[index]
+            targets, features = (
+                views.encoder(example.view).to(views.run.device),
+                next(self.features.read([example.view])),
+            )
+            count = min(POOLED_PROPOSALS + 2 * len(targets.labels), self.detector.postprocess.proposals)
+            proposals, scores = (
+                part[0] for part in proposer.decode(proposer(self._tokens(example)[None].float()), count)
+            )
+            boxes = torch.cat([targets.boxes, targets.rejected, proposals[scores > POOLED_OBJECTNESS]])
+            objectness = F.pad(
+                scores[scores > POOLED_OBJECTNESS], (len(targets.boxes) + len(targets.rejected), 0), value=-1
+            )
+            rois = label_rois(self._describe(features, boxes), boxes, objectness, targets, classes, example.view, index)
+            if example.marking is None:  # whatever has no label may be an object
+                rois = rois[(rois.labels < classes) | (rois.rejected != NOT_REJECTED)]
+            example.rois, example.roi_classes, example.roi_round = rois, classes, self.round
 
-    def _train_head(self, examples: Sequence[_Example], views: ViewDataset) -> None:
-        self._pool_rois(examples, views)
-        head, run, classes = self.detector.head, views.run, len(self._class_names)
-        if self.classes != self._class_names:
-            with seeded_init(0):  # the ETF is made anew, one size larger. The layers before it are kept.
-                head.classifier = Classifier(head.box.in_features, classes, "etf").to(run.device)
-            self.classes, self._head_boost = list(self._class_names), 3
-        tables = [] if self._earlier_rois is None else [self._earlier_rois]
-        for index, example in enumerate(examples):
+    def _fit_head(self, examples: Sequence[_Example]) -> None:
+        classes, tables = len(self._class_names), [] if self._earlier_rois is None else [self._earlier_rois]
+        for example in examples:
             if (rois := example.rois) is not None:
-                labels = rois.labels.where(rois.labels < example.roi_classes, classes)
-                tables.append(replace(rois, labels=labels, view=torch.full_like(rois.view, index)))
-        counts, table = views.encoder.box_counts, RoIFeatures(RoITable.concat(tables), views.completeness).reliable()
-        boxes = torch.cat([counts, counts.sum()[None]])
-        criterion = HeadCriterion(head, STAGE, ClassCounts(boxes, boxes), run.generator)
-        sampler = RoISampler.of(table, counts.sqrt(), views.completeness, infer=True)
-        # A head that is cut short after a reset would propose nonsense.
-        run = run if self._head_boost == 1 else replace(run, cancelled=lambda: False)
-        train_head("head", criterion, sampler, self._head_boost * HEAD_STEPS, run)
-        self._head_boost = 1
+                tables.append(replace(rois, labels=rois.labels.where(rois.labels < example.roi_classes, classes)))
+        if len(table := RoITable.concat(tables).capped(MAX_ROWS, torch.Generator().manual_seed(0))):
+            self._head, self.classes = KernelHead(table, classes), list(self._class_names)
+
+    @torch.no_grad()
+    def detect(self, features: Tensor, size_hw: tuple[int, int]) -> PaddedDetections:
+        """Detect the `classes` in a view's (h, w, L, D) features, as a batch of one."""
+        assert self._head is not None
+        config = self.detector.postprocess
+        boxes, objectness, count = self.detector.proposer.eval().propose(
+            features[None], size_hw, config.proposals, config.detections
+        )
+        scores = self._head.scores(self._describe(features, boxes[0])) * objectness[..., None]
+        found = top_candidates(boxes[:, :, None], scores, config.candidates + count - config.proposals)
+        return batched_nms(found, found.scores, config, min(count, config.detections))

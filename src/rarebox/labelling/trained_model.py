@@ -37,11 +37,11 @@ class TrainedModel:
     def online_start(self) -> tuple[ViTDetector, RoITable]:
         """Return a copy of a frozen preset's detector to train online, and the objects that the model remembers."""
         own, rois = self._detector, self._replay.rois
-        proposer, head = copy.deepcopy((own.proposer, own.head))
+        proposer = copy.deepcopy(own.proposer)
         proposer.novel = proposer.tuned_objectness = None
         objects = rois[rois.labels >= 0]
         objects = replace(objects, view=0 * objects.view).to(own.device)
-        return Detector(own.backbone, proposer, own.pooler, head, own.postprocess), objects
+        return Detector(own.backbone, proposer, own.pooler, own.head, own.postprocess), objects
 
     def merged_with(self, path: Path, online: Detections, box_counts: Mapping[str, int]) -> Detections:
         """Return this model's detections and the online detector's, which has learned from those `box_counts`.
