@@ -24,13 +24,17 @@ const nodes = (children) => children.flatMap((c) => (c || c === 0 ? [c instanceo
 /** @param {string} id */
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
+// Fetched once, so that icons still show when the server has stopped.
+const icons = new DOMParser().parseFromString(await (await fetch("icons.svg")).text(), "image/svg+xml");
+
 /** @param {string} name A symbol of icons.svg. */
 export function icon(name) {
-  const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  const symbol = /** @type {Element} */ (icons.getElementById(name));
+  const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
   svg.setAttribute("class", "icon");
   svg.setAttribute("aria-hidden", "true");
-  use.setAttribute("href", `icons.svg#${name}`);
-  svg.append(use);
+  svg.setAttribute("viewBox", symbol.getAttribute("viewBox") ?? "");
+  svg.append(...symbol.cloneNode(true).childNodes);
   return svg;
 }
 

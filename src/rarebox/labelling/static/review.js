@@ -8,7 +8,7 @@ import { below, pickClass } from "./popups.js";
 import { activeClass, app, changed, colourOf, server, watch } from "./state.js";
 import { save } from "./sync.js";
 
-const TILE_PITCH = 122; // the smallest, with its gap
+const TILE_PITCH = 104; // the smallest, with its gap
 const CROP_CONTEXT = 1.4; // as in pictures.py
 const REFILL_MS = 1500;
 const [area, grid] = [byId("review-area"), byId("review-grid")];

@@ -120,6 +120,12 @@ export async function startSaving() {
   setInterval(() => app.saveError && flush(), RETRY_MS);
   addEventListener("beforeunload", (event) => app.unsaved.length && event.preventDefault());
   addEventListener("pagehide", keepInBrowser);
+  // The page of a later run takes over this one's edits. Kept here too, they would come back after they were undone.
+  addEventListener("storage", ({ key, oldValue, newValue }) => {
+    if (key !== keyPrefix() + tab || newValue !== null || !app.connectionError) return;
+    const unsaved = app.unsaved.slice(JSON.parse(oldValue ?? "[]").length);
+    changed({ unsaved, saveError: unsaved.length ? app.saveError : null });
+  });
   const keys = Object.keys(localStorage).filter((key) => key.startsWith(keyPrefix()));
   if (!keys.length) return;
   changed({ unsaved: keys.flatMap((key) => JSON.parse(localStorage.getItem(key) ?? "[]")) });
