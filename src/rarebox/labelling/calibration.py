@@ -26,6 +26,16 @@ def rescaled(found: Detections, thresholds: Mapping[str, float]) -> Detections:
     return replace(found, scores=odds / (odds + (1 - found.scores) * cut * (1 - DEFAULT_MIN_SCORE))).best()
 
 
+def work_saved(found: Detections, truth: Annotation) -> tuple[Detections, NDArray[np.float64]]:
+    """Return the best detection of each object in a complete image, and the work that showing it would have saved."""
+    found = unanswered(found, None, found.classes)
+    hits, labels = np.zeros(len(found), dtype=bool), np.array(found.labels, dtype=object)
+    for name in set(found.labels):
+        actual = xyxy_array([box for box in truth.boxes if box.label == name])
+        hits[labels == name] = is_match(found.boxes[labels == name], actual)
+    return found, np.where(hits, 1, -DELETION_COST)
+
+
 class ThresholdTuner:
     """Finds one factor for all thresholds, from detections that were made before their image was learned from."""
 
@@ -35,12 +45,8 @@ class ThresholdTuner:
 
     def record(self, image: Hashable, found: Detections, thresholds: Mapping[str, float], truth: Annotation) -> None:
         """Count the work that each factor would have saved in a complete image."""
-        found = unanswered(found, None, found.classes)
-        hits, labels = np.zeros(len(found), dtype=bool), np.array(found.labels, dtype=object)
-        for name in set(found.labels):
-            actual = xyxy_array([box for box in truth.boxes if box.label == name])
-            hits[labels == name] = is_match(found.boxes[labels == name], actual)
+        found, saved = work_saved(found, truth)
         margins = np.log(found.scores / [thresholds[label] for label in found.labels]) - np.log(FACTORS)[:, None]
-        self._gains[image] = (0.5 + 0.5 * np.tanh(margins / SMOOTHING / 2)) @ np.where(hits, 1, -DELETION_COST)
+        self._gains[image] = (0.5 + 0.5 * np.tanh(margins / SMOOTHING / 2)) @ saved
         gains = np.sum([*self._gains.values()][-WINDOW:], axis=0) - PRIOR_WEIGHT * np.log(FACTORS) ** 2
         self.factor = float(FACTORS[gains.argmax()])

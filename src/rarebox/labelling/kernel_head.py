@@ -21,12 +21,11 @@ def _rbf(cosines: Tensor, gamma: float) -> Tensor:
 
 def _solve(kernel: Tensor, targets: Tensor, ridge: float) -> Tensor:
     """Return the dual weights of ridge regression."""
-    identity = torch.eye(len(kernel), device=kernel.device)
-    return torch.cholesky_solve(targets, torch.linalg.cholesky(kernel + ridge * identity))
+    return torch.cholesky_solve(targets, torch.linalg.cholesky(kernel + ridge * torch.eye(len(kernel))))
 
 
 class KernelHead:
-    """Two regressions with an RBF kernel: of an object's class, and of whether an RoI is background."""
+    """Two regressions with an RBF kernel: of an object's class, and of whether an RoI is background. CPU only."""
 
     def __init__(self, table: RoITable, classes: int) -> None:
         is_rejected = (table.labels == classes) & (table.rejected != NOT_REJECTED)

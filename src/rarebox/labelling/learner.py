@@ -113,9 +113,9 @@ class InteractiveLearner:
             self._before_labels.setdefault(path, self._proposed[path])
         if annotation.complete and path in self._before_labels:
             before = self._before_labels[path]
+            if self._trained:
+                self._trained.record(path, self._scaled(before), annotation)
             self._tuner.record(path, before, dict.fromkeys(before.classes, THRESHOLD), annotation)
-        if annotation.complete and self._trained:
-            self._trained.record(path, annotation)
         sample = replace(sample_of(path, path.name, annotation, ()), digest=_blank_sample(path).digest)
         marking = COMPLETE if annotation.complete else PRESUMED if annotation.as_imported else None
         self._labelled.pop(path, None)
@@ -141,9 +141,11 @@ class InteractiveLearner:
         samples = [sample for sample, _ in self._labelled.values()]
         before, self._framed_boxes = self._framing, boxes
         self._framing = reframed(before, self._typical, samples, self._settings)
-        if self._framing != before:
+        if self._framing.tile != before.tile:
             self._owed_rounds += ROUNDS_FOR_COMPLETE * (len(samples) - 1)
-            for path in self._labelled:
+        if self._framing != before:
+            # The two sizes are near, so older views still teach. Only as many are replaced as rounds are owed.
+            for path in [*self._labelled][-max(1, round(self._owed_rounds / ROUNDS_FOR_COMPLETE)) :]:
                 self._set_views(path)
 
     @default_torch_state()
@@ -200,6 +202,10 @@ class InteractiveLearner:
         rows = merge_windows(by_window, [view.crops[0].window for view in views], self._framing.size.long_side)
         return Detections(rows[:, :4], rows[:, 4], tuple(names[int(index)] for index in rows[:, 5])).best()
 
+    def _scaled(self, found: Detections) -> Detections:
+        thresholds = dict.fromkeys(found.classes, self._tuner.factor * THRESHOLD)
+        return rescaled(found, thresholds | dict.fromkeys(self._young or (), template_matching.THRESHOLD))
+
     @default_torch_state()
     def detect(self, path: Path, cancelled: Callable[[], bool] = lambda: False) -> Detections:
         """Return an image's detections, best first, with scores that are scaled for the page."""
@@ -208,8 +214,7 @@ class InteractiveLearner:
         self._proposed[path] = found.filter([name for name in found.classes if name not in (self._young or ())])
         if len(self._proposed) > KEPT_PROPOSALS:
             self._proposed.popitem(last=False)
-        thresholds = dict.fromkeys(found.classes, self._tuner.factor * THRESHOLD)
-        found = rescaled(found, thresholds | dict.fromkeys(self._young or (), template_matching.THRESHOLD))
+        found = self._scaled(found)
         if self._trained:
             found = self._trained.merged_with(path, found, self._trainer.box_counts())
         return found.filter(min_score=MIN_PROPOSAL_SCORE)

@@ -17,7 +17,7 @@ class OnlinePCA:
         self._proposer, self._is_fixed = proposer, proposer.projection.is_fitted
         self._patches: dict[tuple, Tensor] = {}
         self.views = 0  # to which it was last fitted
-        self.tokens = torch.zeros(0)  # (R, T) of those patches, which stand for the background
+        self.tokens = torch.zeros(0)  # (R, T) of those patches on the CPU, which stand for the background
 
     def observe(self, key: tuple, features: Tensor) -> None:
         """Take patches from a view's (h, w, L, D) features, unless there are enough."""
@@ -34,11 +34,11 @@ class OnlinePCA:
         patches = torch.cat([own[: PATCHES // views] for own in self._patches.values()]).float()
         before = proposer.entry(proposer.projection(patches)) if self.views else None
         if not self._is_fixed:
-            fit_token_pca(proposer.projection, patches)
+            fit_token_pca(proposer.projection, patches.cpu())
         tokens = proposer.projection(patches)
         if before is not None and not self._is_fixed:
             # Least squares for the first layer's earlier output. The new components are uncorrelated, with mean 0.
             proposer.entry.bias.copy_(before.mean(dim=0))
             proposer.entry.weight.copy_((before - before.mean(dim=0)).T @ tokens / (tokens.square().sum(dim=0) + 1e-3))
-        self.views, self.tokens = views, tokens
+        self.views, self.tokens = views, tokens.cpu()
         return not self._is_fixed

@@ -20,7 +20,7 @@ from rarebox.labelling.online_pca import OnlinePCA
 from rarebox.labelling.token_crops import random_crop
 from rarebox.model.build import ViTDetector
 from rarebox.model.nms import PaddedDetections, batched_nms, top_candidates
-from rarebox.training.augment.views import TargetEncoder, View
+from rarebox.training.augment.views import COMPLETE, TargetEncoder, Targets, View
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.run import Run
 from rarebox.training.frozen.dense_loss import ProposerBatch, ProposerCriterion, cell_targets, object_sums
@@ -126,6 +126,15 @@ class OnlineTrainer:
             example.tokens = self.detector.proposer.tokens(next(self.features.read([example.view]))).half()
         return example.tokens
 
+    def _probes(self, drawn: Sequence[tuple[_Example, Targets]]) -> Tensor:
+        """Return (T + 1, C) LDA probes of the tokens, which find the objects that may be unmarked in those views."""
+        classes, patch = len(self._class_names), self.detector.proposer.patch
+        if all(example.marking == COMPLETE for example, _ in drawn):
+            return torch.zeros(self.pca.tokens.shape[1] + 1, classes)
+        by_view = [object_sums(self._tokens(example), own.boxes, own.labels, classes, patch) for example, own in drawn]
+        sums = torch.stack(by_view).sum(dim=0).cpu()
+        return fit_lda_probes(self.pca.tokens, sums[:, :-1] / sums[:, -1:].clamp(min=1e-6)) * (sums[:, -1] > 0)
+
     def _train_proposer(self, examples: Sequence[_Example], views: ViewDataset) -> None:
         run, proposer, rng = views.run, self.detector.proposer, np.random.default_rng(views.run.seed)
         steps = PROPOSER_STEPS
@@ -134,14 +143,7 @@ class OnlineTrainer:
             chances = (1 - CHANGED_SHARE) * chances + CHANGED_SHARE * changed / changed.sum()
         drawn = rng.choice(len(examples), (steps, PROPOSER_BATCH), p=chances).tolist()
         targets = {index: views.encoder(views.views[index]).to(run.device) for batch in drawn for index in batch}
-        classes = len(self._class_names)
-        sums = torch.stack(
-            [
-                object_sums(self._tokens(examples[i]), t.boxes, t.labels, classes, proposer.patch)
-                for i, t in targets.items()
-            ]
-        ).sum(dim=0)
-        probes = fit_lda_probes(self.pca.tokens, sums[:, :-1] / sums[:, -1:].clamp(min=1e-6)) * (sums[:, -1] > 0)
+        probes = self._probes([(examples[index], own) for index, own in targets.items()]).to(run.device)
 
         def crop(index: int) -> dict[str, Tensor]:
             tokens, own = random_crop(self._tokens(examples[index]), targets[index], proposer.patch, rng)
@@ -192,7 +194,7 @@ class OnlineTrainer:
             rois = label_rois(self._describe(features, boxes), boxes, objectness, targets, classes, example.view, index)
             if example.marking is None:  # whatever has no label may be an object
                 rois = rois[(rois.labels < classes) | (rois.rejected != NOT_REJECTED)]
-            example.rois, example.roi_classes, example.roi_round = rois, classes, self.round
+            example.rois, example.roi_classes, example.roi_round = rois.to("cpu"), classes, self.round
 
     def _fit_head(self, examples: Sequence[_Example]) -> None:
         classes, tables = len(self._class_names), [] if self._earlier_rois is None else [self._earlier_rois]
@@ -210,6 +212,6 @@ class OnlineTrainer:
         boxes, objectness, count = self.detector.proposer.eval().propose(
             features[None], size_hw, config.proposals, config.detections
         )
-        scores = self._head.scores(self._describe(features, boxes[0])) * objectness[..., None]
+        scores = objectness[..., None] * self._head.scores(self._describe(features, boxes[0]).cpu()).to(boxes.device)
         found = top_candidates(boxes[:, :, None], scores, config.candidates + count - config.proposals)
         return batched_nms(found, found.scores, config, min(count, config.detections))
