@@ -33,7 +33,8 @@ from rarebox.labelling.annotation import Box, rounded
 from rarebox.labelling.statistics import count_matches
 
 WARM_UP = 20  # images, after which corrections are counted
-SCORED_AT = (10, 20, 60)  # images
+SCORED_AT = (10, 20, 40, 60)  # images
+LATENCIES = ("update CPU s", "update s", "slowest update s")  # the first two are medians
 TEST_IMAGES = 72  # a fixed random part of each task's
 
 
@@ -88,7 +89,7 @@ def simulate(task: Task, order: str, images: int, seed: int, folder: Path) -> di
             figures[f"AP50 at {number}"] = test_ap50(project, task)
     if images > WARM_UP:
         figures["corrections %"] = 100 * sum(costs[WARM_UP:]) / sum(boxes[WARM_UP:])
-    latencies = {"first CPU s": cpu[0], "update CPU s": statistics.median(cpu), "update s": statistics.median(wall)}
+    latencies = dict(zip(LATENCIES, (statistics.median(cpu), statistics.median(wall), max(wall)), strict=True))
     return figures | latencies | {"costs": costs, "boxes": boxes, "cpu": cpu}
 
 
@@ -167,9 +168,7 @@ def main() -> None:
             for seed in arguments.seeds:
                 folder = out / f"{task.name}-{order}-{seed}"
                 ledger.measure(order, task, seed, simulate, task, order, arguments.images or 60, seed, folder)
-    ledger.show(
-        ("corrections %", *(f"AP50 at {number}" for number in SCORED_AT), "first CPU s", "update CPU s", "update s")
-    )
+    ledger.show(("corrections %", *(f"AP50 at {number}" for number in SCORED_AT), *LATENCIES))
 
 
 if __name__ == "__main__":

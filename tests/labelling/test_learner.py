@@ -1,20 +1,28 @@
 """The real learner, on small drawn scenes."""
 
+import random
 import sys
+import time
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import rarebox
 from rarebox.config.settings import settings_from
 from rarebox.data.loading.load import load_dataset
+from rarebox.data.synthetic import draw_scene
+from rarebox.detections import Detections
 from rarebox.evaluation.matching import box_iou
 from rarebox.evaluation.metrics import evaluate
 from rarebox.labelling.annotation import Annotation, Box, rounded
 from rarebox.labelling.learner import InteractiveLearner
 from rarebox.labelling.model_protocol import Fit
+from rarebox.labelling.statistics import is_match
+from rarebox.labelling.trained_model import TrainedModel
 from rarebox.labelling.training_job import TrainingJob
 
 
@@ -59,6 +67,35 @@ def test_proposals_start_with_the_first_box_and_become_good(drawn, pretrained, t
     assert "disc" not in model.detect(unseen.path).labels
 
 
+def test_small_objects_in_large_images_are_learned_and_found_in_tiles(pretrained, tmp_path):
+    (photos := tmp_path / "photos").mkdir()
+    rng, shapes, truth = random.Random(0), ["disc", "star"] * 2, {}
+    for number in range(5):
+        photo, (scene, boxes) = Image.new("RGB", (400, 200), "white"), draw_scene(shapes, 112, rng)
+        photo.paste(scene, corner := (rng.randrange(288), rng.randrange(88)))
+        photo.save(path := photos / f"{number}.png")
+        truth[path] = boxes + np.tile(corner, 2)
+    learner = partial(InteractiveLearner, [*truth], settings=settings_from({"image_size": pretrained["image_size"]}))
+    project, (unseen, boxes) = rarebox.Project(photos, tmp_path / "project", learner=learner), truth.popitem()
+    for path, own in truth.items():
+        project.set_boxes(path, own, shapes)
+    project.learn()
+    found = project.propose(unseen, min_score=0.2)[np.arange(4)]
+    assert is_match(found.boxes, boxes).all()
+    assert [shapes[index] for index in box_iou(found.boxes, boxes).argmax(axis=1)] == list(found.labels)
+
+
+def test_the_online_detector_takes_over_a_model_s_class_only_where_it_does_better(good_model, drawn):
+    model, samples = TrainedModel(good_model), drawn[0].samples[:8]
+    online = Detections([[0, 0, 9, 9], [20, 0, 29, 9]], [0.9, 0.9], ["disc", "triangle"])
+    assert not {*online.boxes[:, 2]} & {*model.merged_with(samples[0].path, online, Counter(disc=8)).boxes[:, 2]}
+    for sample in samples:  # the person means something else by "disc"
+        triangles = [Box(label, rounded(box)) for label, box, *_ in sample.objects() if label == "triangle"]
+        model.record(sample.path, online, Annotation(sample.size_wh, (Box("disc", (0, 0, 9, 9)), *triangles)))
+    merged = model.merged_with(samples[0].path, online, Counter(disc=8))
+    assert merged.filter(["disc"]).boxes.tolist() == [[0, 0, 9, 9]] and [20, 0, 29, 9] not in merged.boxes.tolist()
+
+
 def test_a_model_keeps_its_classes_while_it_learns_a_new_one(good_model, drawn):
     test = drawn[1]
     learner = InteractiveLearner([test.samples[0].path], good_model)
@@ -86,3 +123,16 @@ def test_the_train_button_s_process_adds_to_a_model_and_counts(tiny_model, drawn
     counts = (job.counts_folder(project.store.folder / "models" / "model-1") / "counts.csv").read_text("utf-8-sig")
     assert counts.splitlines()[0].split(",") == ["file_name", *rarebox.load(job.status.model).classes]
     assert "new" in counts
+
+
+def test_the_train_button_s_process_is_cancelled_and_leaves_nothing(pretrained, drawn, tmp_path):
+    sample = drawn[0].samples[0]
+    project = rarebox.Project(sample.path, tmp_path / "project")
+    project.set_boxes(sample.path, sample.boxes, sample.labels)
+    command = [sys.executable, "-m", "rarebox.commands.label_training", str(sample.path), ""]
+    job = TrainingJob(command, project.store.folder)
+    job.start()
+    while job.status.state == "running" and not any(project.store.folder.glob("models/*")):
+        time.sleep(0.05)
+    job.cancel()
+    assert job.status.state == "cancelled" and not any(project.store.folder.glob("models/*"))

@@ -10,6 +10,7 @@ from rarebox.labelling.acquisition import usefulness
 from rarebox.labelling.annotation import Annotation, Box
 from rarebox.labelling.calibration import ThresholdTuner, rescaled
 from rarebox.labelling.framing import Framing, reframed
+from rarebox.labelling.kernel_head import KernelHead
 from rarebox.labelling.label_files import sample_of
 from rarebox.labelling.online_pca import OnlinePCA
 from rarebox.labelling.template_matching import THRESHOLD, match, template_of
@@ -17,6 +18,7 @@ from rarebox.labelling.token_crops import random_crop
 from rarebox.model.box_ops import pairwise_iou
 from rarebox.model.vit.dense_proposer import DenseProposer
 from rarebox.training.augment.views import Targets
+from rarebox.training.roi.table import NOT_REJECTED, RoITable
 
 
 def painted(*objects):
@@ -70,6 +72,32 @@ def test_a_refitted_pca_keeps_what_the_proposer_computes():
         outputs.append(proposer.entry(proposer.tokens(views[0])))
         matrices.append(proposer.projection.matrix.clone())
     assert not torch.allclose(*matrices, atol=0.01) and torch.allclose(*outputs, atol=0.05)
+
+
+def head_of(*groups):
+    """Fit a head of two classes to groups of eight RoIs, each given as its place, label and rejected class."""
+    places, labels, rejected = (
+        torch.tensor(column).repeat_interleave(8, dim=0) for column in zip(*groups, strict=True)
+    )
+    features = places + 0.02 * torch.randn(places.shape, generator=torch.Generator().manual_seed(0))
+    return KernelHead(RoITable(features, labels, *[labels] * 6, rejected), 2)
+
+
+CAT, DOG, ROCK = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
+
+
+def test_the_head_tells_classes_and_background_apart():
+    head = head_of((CAT, 0, NOT_REJECTED), (DOG, 1, NOT_REJECTED), (ROCK, 2, NOT_REJECTED))
+    assert torch.allclose(head.scores(torch.tensor([CAT, DOG, ROCK])), torch.eye(3, 2), atol=0.2)
+
+
+def test_a_rejection_lowers_its_own_class_and_leaves_the_other():
+    known, cat_like, dog_like = [(CAT, 0, NOT_REJECTED), (DOG, 1, NOT_REJECTED)], (0.6, 0.0, 0.8), (0.0, 0.9, 0.1)
+    before, after = (
+        head_of(*known, *more).scores(torch.tensor([cat_like, dog_like, CAT]))
+        for more in ([], [(cat_like, 2, 0), (dog_like, 2, 0)])
+    )
+    assert before[0, 0] > 0.5 and after[0, 0] < 0.2 and after[1, 1] > 0.8 and after[2, 0] > 0.8
 
 
 @pytest.mark.parametrize(("wrong", "right"), [(0.15, 0.25), (0.42, 0.6)])

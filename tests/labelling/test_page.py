@@ -220,6 +220,23 @@ def test_an_edit_on_a_full_disk_is_shown_as_unsaved_and_outlasts_the_tab(visit, 
     assert boxes(project) == [("leaf", list(LEAF))]
 
 
+def test_a_new_page_takes_over_the_edits_of_a_disconnected_one(visit, project):
+    project.editor.add_class("leaf")
+    old = visit()
+    old.at(0, 0)
+    old.page.route("**/api/*", lambda route: route.abort())
+    old.drag(*LEAF)
+    old.shows("1 edit not saved")
+    old.page.wait_for_timeout(500)  # until it has polled
+    new = visit()
+    new.shows("are saved now")
+    new.press("Control+z")
+    new.shows("Undone")
+    old.page.unroute("**/api/*")
+    expect(old.page.get_by_role("alert")).to_be_empty()
+    assert boxes(project) == []
+
+
 def test_a_damaged_image_says_so_and_the_rest_train_and_export(visit, project, photos):
     project.set_boxes("1.png", [BERRIES[0]], ["berry"])
     (photos / "0.png").write_bytes((photos / "0.png").read_bytes()[:200])
