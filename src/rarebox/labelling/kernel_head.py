@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from rarebox.training.roi.table import NOT_REJECTED, RoITable
 
 MAX_ROWS = 1200  # the time grows with their cube
-CLASS_GAMMA, CLASS_RIDGE, LOGIT_SCALE = 0.5, 0.03, 6.0
+CLASS_GAMMA, CLASS_RIDGE, LOGIT_SCALE = 0.5, 0.02, 6.0
 BACKGROUND_GAMMA, BACKGROUND_RIDGE = 1.0, 0.3
 REJECTED_WEIGHT = 10.0  # of a box that the person rejected, against any other RoI
 MIN_BACKGROUND = 0.1  # the chance that a rejected box is no object at all, however much it looks like one

@@ -11,10 +11,14 @@ GROWTH = 4  # of the views seen, after which the PCA is fitted again
 
 
 class OnlinePCA:
-    """Keeps random patches of the first views. A projection that was fitted elsewhere is never changed."""
+    """Keeps random patches of the first views. A projection that was fitted elsewhere is never changed.
 
-    def __init__(self, proposer: DenseProposer) -> None:
-        self._proposer, self._is_fixed = proposer, proposer.projection.is_fitted
+    All the `proposers` share one projection.
+    """
+
+    def __init__(self, *proposers: DenseProposer) -> None:
+        self._projection, self._entries = proposers[0].projection, [proposer.entry for proposer in proposers]
+        self._is_fixed = self._projection.is_fitted
         self._patches: dict[tuple, Tensor] = {}
         self.views = 0  # to which it was last fitted
         self.tokens = torch.zeros(0)  # (R, T) of those patches on the CPU, which stand for the background
@@ -28,17 +32,18 @@ class OnlinePCA:
     @torch.no_grad()
     def update(self) -> bool:
         """Fit the projection if enough new views have come, and say whether that changed the tokens."""
-        proposer, views = self._proposer, len(self._patches)
+        views = len(self._patches)
         if views < max(1, GROWTH * self.views):
             return False
         patches = torch.cat([own[: PATCHES // views] for own in self._patches.values()]).float()
-        before = proposer.entry(proposer.projection(patches)) if self.views else None
+        tokens = earlier = self._projection(patches)
         if not self._is_fixed:
-            fit_token_pca(proposer.projection, patches.cpu())
-        tokens = proposer.projection(patches)
-        if before is not None and not self._is_fixed:
+            fit_token_pca(self._projection, patches.cpu())
+            tokens = self._projection(patches)
+        for entry in self._entries if self.views and not self._is_fixed else ():
             # Least squares for the first layer's earlier output. The new components are uncorrelated, with mean 0.
-            proposer.entry.bias.copy_(before.mean(dim=0))
-            proposer.entry.weight.copy_((before - before.mean(dim=0)).T @ tokens / (tokens.square().sum(dim=0) + 1e-3))
+            before = entry(earlier)
+            entry.bias.copy_(before.mean(dim=0))
+            entry.weight.copy_((before - before.mean(dim=0)).T @ tokens / (tokens.square().sum(dim=0) + 1e-3))
         self.views, self.tokens = views, tokens.cpu()
         return not self._is_fixed

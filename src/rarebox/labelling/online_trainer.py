@@ -1,9 +1,11 @@
 """Online learning on a frozen backbone, in short rounds that start from the present weights.
 
 The proposer has the losses, the optimisers and the loop of `train`. A round favours the views whose labels have
-changed, and replays a class-balanced sample of the others. Then a `KernelHead` is fitted to the RoIs of all views.
+changed, and replays a class-balanced sample of the others. The learning rate stays constant, and the detector has the
+exponential moving average (EMA) of the weights. Each round also fits a `KernelHead` to the RoIs of all views.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +22,7 @@ from rarebox.labelling.online_pca import OnlinePCA
 from rarebox.labelling.token_crops import random_crop
 from rarebox.model.build import ViTDetector
 from rarebox.model.nms import PaddedDetections, batched_nms, top_candidates
+from rarebox.model.vit.roi_pool import mean_weights
 from rarebox.training.augment.views import COMPLETE, TargetEncoder, Targets, View
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.run import Run
@@ -30,7 +33,9 @@ from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.frozen.whitening import fit_lda_probes
 from rarebox.training.roi.table import NOT_REJECTED, RoITable, label_rois
 
-PROPOSER_STEPS, PROPOSER_BATCH, PROPOSER_LR = 10, 2, 4e-3
+PROPOSER_STEPS, PROPOSER_BATCH, PROPOSER_LR = 20, 2, 4e-3
+EMA_SHARE, EMA_STEPS = 0.1, 40  # the average spans that share of the steps so far, up to that many
+CENTRE_SCALE = 0.1  # of a box's sides
 CHANGED_SHARE = 0.25  # of the proposer's crops
 NEW_ROI_VIEWS, REFRESHED_ROI_VIEWS = 16, 1  # whose RoIs are pooled in one round, at most
 POOLED_PROPOSALS, POOLED_OBJECTNESS = 10, 0.1  # a view, and two more for each object in it
@@ -65,11 +70,14 @@ class OnlineTrainer:
         earlier_counts: Mapping[str, int] | None = None,
         earlier_rois: RoITable | None = None,
     ) -> None:
-        self.detector, self.features, self.pca = detector, features, OnlinePCA(detector.proposer)
+        self._learning = copy.deepcopy(detector.proposer).requires_grad_(True)  # of which the detector's is the EMA
+        self._learning.projection = detector.proposer.projection
+        self.detector, self.features, self.pca = detector, features, OnlinePCA(detector.proposer, self._learning)
         self._earlier_counts, self._earlier_rois = Counter(earlier_counts), earlier_rois
         self._class_names = list(self._earlier_counts)  # never shortened, so that stored labels stay valid
         self._examples: dict[Path, list[_Example]] = {}
-        self._optimisers = optimisers_for(detector.proposer.requires_grad_(True), PROPOSER_LR)
+        self._optimisers = optimisers_for(self._learning, PROPOSER_LR)
+        self._steps = 0  # since the latest new class
         self._head: KernelHead | None = None
         self.classes: list[str] = []  # of the head's outputs; none until a round has ended
         self.round = 0
@@ -101,7 +109,8 @@ class OnlineTrainer:
     def fit(self, cancelled: Callable[[], bool]) -> None:
         """Run one round. If it raises `Cancelled`, the steps taken so far are kept."""
         counts = self.box_counts() + self._earlier_counts
-        self._class_names += [name for name in counts if name not in self._class_names]
+        if new_classes := [name for name in counts if name not in self._class_names]:
+            self._class_names, self._steps = self._class_names + new_classes, 0
         encoder = TargetEncoder({name: counts[name] for name in self._class_names})
         examples = [example for own in self._examples.values() for example in own]
         # Repeat factor sampling: a view is drawn in inverse proportion to the root of its rarest class's frequency.
@@ -136,12 +145,11 @@ class OnlineTrainer:
         return fit_lda_probes(self.pca.tokens, sums[:, :-1] / sums[:, -1:].clamp(min=1e-6)) * (sums[:, -1] > 0)
 
     def _train_proposer(self, examples: Sequence[_Example], views: ViewDataset) -> None:
-        run, proposer, rng = views.run, self.detector.proposer, np.random.default_rng(views.run.seed)
-        steps = PROPOSER_STEPS
+        run, proposer, rng = views.run, self._learning, np.random.default_rng(views.run.seed)
         chances, changed = views.repeats / views.repeats.sum(), np.array([example.is_changed for example in examples])
         if changed.any():
             chances = (1 - CHANGED_SHARE) * chances + CHANGED_SHARE * changed / changed.sum()
-        drawn = rng.choice(len(examples), (steps, PROPOSER_BATCH), p=chances).tolist()
+        drawn = rng.choice(len(examples), (PROPOSER_STEPS, PROPOSER_BATCH), p=chances).tolist()
         targets = {index: views.encoder(views.views[index]).to(run.device) for batch in drawn for index in batch}
         probes = self._probes([(examples[index], own) for index, own in targets.items()]).to(run.device)
 
@@ -156,15 +164,32 @@ class OnlineTrainer:
             return {"tokens": tokens, "targets": cells}
 
         def batches(first: int) -> Iterator[list[ProposerBatch]]:
-            return ([ProposerBatch.of([*map(crop, indices)])] for indices in drawn[first:])
+            for indices in drawn[first:]:
+                self._update_average()
+                yield [ProposerBatch.of([*map(crop, indices)])]
 
-        schedule = Schedule(steps, PROPOSER_LR, 1, max_grad_norm=2.0)
+        schedule = Schedule(PROPOSER_STEPS, PROPOSER_LR, 1, milestones=(), max_grad_norm=2.0)
         fit("proposer", ProposerCriterion(proposer, run.generator), batches, self._optimisers, schedule, run)
 
+    @torch.no_grad()
+    def _update_average(self) -> None:
+        self._steps += 1
+        span = min(max(1.0, EMA_SHARE * self._steps), EMA_STEPS)
+        for average, weight in zip(self.detector.proposer.parameters(), self._learning.parameters(), strict=True):
+            average.lerp_(weight, 1 / span)
+
     def _describe(self, features: Tensor, boxes: Tensor) -> Tensor:
-        """Return the (R, D) features of boxes. They are whitened if a trained model's remembered objects are."""
-        pooler = self.detector.pooler
-        return (pooler.means if self._earlier_rois is None else pooler)(features[None], boxes[None])[0]
+        """Return the (R, D) features of boxes in a view.
+
+        The feature at a box's very centre tells classes that differ in detail apart far better than its mean does.
+        A trained model's remembered objects do not have it, so there the features are that model's own.
+        """
+        pooler, features = self.detector.pooler, features.float()
+        if self._earlier_rois is not None:
+            return pooler(features[None], boxes[None])[0]
+        at_centre = mean_weights(boxes / pooler.patch, features.shape[:2], CENTRE_SCALE)
+        means = pooler.means(features[None], boxes[None])[0, :, features.shape[3] :]  # without the earliest block
+        return torch.cat([at_centre @ features.flatten(0, 1)[:, 1:].flatten(1), means], dim=1)
 
     @torch.no_grad()
     def _pool_rois(self, examples: Sequence[_Example], views: ViewDataset) -> None:
