@@ -23,7 +23,11 @@ from rarebox.training.roi.table import OBJECT_IOU
 
 COMMON_THRESHOLD, RARE_THRESHOLD = 0.35, 0.45
 ONE_BOX_THRESHOLD = 0.21  # and in step with the square root of the boxes: a class of one or two scores its others low
-USUAL_SCORE = 0.7  # of a well-learned class on its own boxes. One that scores less has its threshold lowered in step.
+USUAL_SCORE = 0.62  # that a class can expect on unseen objects if its default threshold is to stay as it is
+# A class's own figures are shrunk towards these, by as much as that many boxes weigh.
+PRIOR_RATIO, PRIOR_BOXES = 0.5, 10
+# The more of a class is unmarked beyond this fraction, the lower it scores the objects unlike its marked ones.
+HARMLESS_UNMARKED, UNMARKED_SLOPE = 0.2, 1.5
 MIN_THRESHOLD = 0.1
 BOXES_CHECKED = 30  # of each class
 MIN_BOXES_ESTIMATED = 20  # the cross-validated AP50 of five boxes can be wrong by 70 points
@@ -35,6 +39,17 @@ def default_threshold(boxes: int, preset: str) -> float:
         COMMON_THRESHOLD + rarity(boxes) * (RARE_THRESHOLD - COMMON_THRESHOLD), ONE_BOX_THRESHOLD * max(boxes, 1) ** 0.5
     )
     return PRESETS[preset].threshold or round(usual, 2)
+
+
+def calibrated_threshold(
+    default: float, boxes: int, score: float, held_out_ratio: float | None, unmarked: float
+) -> float:
+    """Scale a default threshold by the score that the class can expect on unseen objects. See `ClassCheck`."""
+    weight = boxes / (boxes + PRIOR_BOXES)
+    ratio = PRIOR_RATIO if held_out_ratio is None else PRIOR_RATIO + weight * (held_out_ratio - PRIOR_RATIO)
+    # The root, because the cross-validated heads had only half of the boxes.
+    expected = score * ratio**0.5 * (1 - UNMARKED_SLOPE * weight * max(0.0, unmarked - HARMLESS_UNMARKED))
+    return round(max(MIN_THRESHOLD, default * expected / USUAL_SCORE), 2)
 
 
 def _views_to_check(views: Sequence[View], encoder: TargetEncoder, wanted: Collection[int]) -> list[View]:
@@ -107,8 +122,13 @@ def calibrated(
         _, sides, scores, winners = rows[rows[:, 0] == index].T
         usual, estimate = default_threshold(card.counts[name], preset), estimates.get(index)
         typical = round(float(scores.quantile(0.6)), 3) if len(scores) else 0.0
+        ratio = (
+            round(estimate.held_out_ratio, 3) if estimate else checks[name].held_out_ratio if name in checks else None
+        )
+        unmarked = views.completeness.unmarked_fraction(index) if views else 0.0
         if len(scores) and not PRESETS[preset].threshold:
-            usual = round(max(MIN_THRESHOLD, usual * min(1.0, typical / USUAL_SCORE)), 2)
+            is_unchanged = before is not None and index < card.trained_classes  # `add` leaves the trained head alone
+            usual = calibrated_threshold(usual, card.counts[name], typical, ratio, 0.0 if is_unchanged else unmarked)
         if before is None or name not in before.classes or before.thresholds[name] == _automatic(before, name):
             thresholds[name] = usual
         rivals = [card.classes[int(winner)] for winner in winners if winner >= 0 and winner != index]
@@ -118,10 +138,10 @@ def calibrated(
             threshold=usual,
             side=round(float(sides.median()), 1) if len(sides) else 0.0,
             taken_for=Counter(rivals).most_common(1)[0][0] if 2 * len(rivals) > len(scores) else None,
-            unmarked=views.completeness.unmarked_fraction(index) if views else 0.0,
+            unmarked=unmarked,
             score=typical,
             estimated_ap50=estimate.ap50 if estimate and card.counts[name] >= MIN_BOXES_ESTIMATED else None,
-            held_out_ratio=round(estimate.held_out_ratio, 3) if estimate else None,
+            held_out_ratio=ratio,
             confused_with=card.classes[estimate.confused_with]
             if estimate and estimate.confused_with is not None
             else None,
