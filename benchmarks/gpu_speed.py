@@ -1,6 +1,7 @@
 """The time of `train` with an empty cache, and of `detect` on one frame and on many, on a GPU.
 
-`train` is timed inside this process, so starting Python and importing torch are not counted.
+`train` is timed inside this process, so starting Python and importing torch are not counted. Run it with and
+without RAREBOX_CUDA_GRAPHS=1.
 """
 
 import os
@@ -48,9 +49,10 @@ def main() -> None:
     arguments.add_argument("--preset", default="fast")
     options = arguments.parse_args()
     ledger = Ledger(options.out / "gpu-speed.jsonl")
+    name = options.preset + (", CUDA graphs" if os.environ.get("RAREBOX_CUDA_GRAPHS") == "1" else "")
     for seed in options.seeds:
         for task in find_tasks(options.tasks):
-            ledger.measure(options.preset, task, seed, measure, task, options.preset, seed)
+            ledger.measure(name, task, seed, measure, task, options.preset, seed)
     ledger.show(("train s", "frame ms", "frame ms, 90%", "batched frame ms", "batched file ms"))
 
 

@@ -86,8 +86,13 @@ def main() -> None:
         samples = task.test.samples[:: max(1, len(task.test.samples) // (options.images + 1))][: options.images + 1]
         figures = race(contestants, [sample.path for sample in samples])
         for name, own in figures.items():
-            ledger.add(name + setting, task, seed, own | {"% of YOLO11s": 100 * own["ms"] / figures[YOLOS[0]]["ms"]})
-    ledger.show(("ms", "CPU ms", "% of YOLO11s"))
+            ledger.add(
+                name + setting,
+                task,
+                seed,
+                own | {"CPU % of YOLO11s": 100 * own["CPU ms"] / figures[YOLOS[0]]["CPU ms"]},
+            )
+    ledger.show(("ms", "CPU ms", "CPU % of YOLO11s"))
 
 
 if __name__ == "__main__":

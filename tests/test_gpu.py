@@ -19,8 +19,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 @pytest.fixture(autouse=True)
-def own_choice_of_device(monkeypatch):
+def own_choice_of_device_with_graphs(monkeypatch):
     monkeypatch.delenv("RAREBOX_DEVICE")
+    monkeypatch.setenv("RAREBOX_CUDA_GRAPHS", "1")
 
 
 def test_a_model_trained_on_the_gpu_scores_the_same_on_the_cpu(tmp_path, scenes, pretrained, monkeypatch):

@@ -31,7 +31,7 @@ _FROZEN = {"rate": 4e-3, "batch_size": 4, "min_score": 1e-3, "max_detections": 2
 
 PRESETS: dict[str, Preset] = {
     "tiny": Preset(
-        ViTArchitecture(merged_percent=30),
+        ViTArchitecture(merged_percent=22),
         _FROZEN | {"backbone": _DINOV2_S},
         steps=500,
         refiner=RefinerArchitecture(),

@@ -1,6 +1,7 @@
 """CUDA graphs: a function's kernels are captured once for each shape of its inputs, and then replayed in one launch.
 
 Our networks are so small that launching their kernels from Python takes several times as long as running them.
+RAREBOX_CUDA_GRAPHS=1 turns the graphs on.
 """
 
 import gc
@@ -133,9 +134,9 @@ class Graphed(Generic[T]):
         self.graphs: dict[tuple, _Graph[T]] = {}
 
     def __call__(self, *arguments: Any) -> T:
-        leaves = tree_leaves(arguments)
+        leaves = tree_leaves(arguments) if os.environ.get("RAREBOX_CUDA_GRAPHS") == "1" else []
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if not tensors or not all(tensor.is_cuda for tensor in tensors) or os.environ.get("NO_GRAPHS"):
+        if not tensors or not all(tensor.is_cuda for tensor in tensors):
             return self.function(*arguments)
         key = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         if key in self.graphs and (outputs := self.graphs[key].replay(tensors)) is not None:

@@ -83,7 +83,7 @@ def _step_function(
 ) -> Callable[[Sequence[Any], float], dict[str, Tensor]]:
     """Return a function that trains on one batch at a learning rate, and returns the mean losses.
 
-    In a single process on a GPU, it replays a CUDA graph if the micro-batches are tuples of tensors alone.
+    In a single process on a GPU, it can replay a CUDA graph if the micro-batches are tuples of tensors alone.
     """
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     groups = [group for optimiser in optimisers for group in optimiser.param_groups]
