@@ -27,7 +27,7 @@ USUAL_SCORE = 0.62  # that a class can expect on unseen objects if its default t
 # A class's own figures are shrunk towards these, by as much as that many boxes weigh.
 PRIOR_RATIO, PRIOR_BOXES = 0.5, 10
 # The more of a class is unmarked beyond this fraction, the lower it scores the objects unlike its marked ones.
-HARMLESS_UNMARKED, UNMARKED_SLOPE = 0.2, 1.5
+HARMLESS_UNMARKED, UNMARKED_SLOPE = 0.3, 2.0
 MIN_THRESHOLD = 0.1
 BOXES_CHECKED = 30  # of each class
 MIN_BOXES_ESTIMATED = 20  # the cross-validated AP50 of five boxes can be wrong by 70 points

@@ -48,7 +48,7 @@ def test_pseudo_labels_score_like_the_marked_objects_and_respect_statements():
     rows = torch.tensor(
         [row(0, 0.5, 0), row(0, 0.5, 0), row(0, 0.48, 1), row(0, 0.28, 1), row(0, 0.1, 1), row(1, 0.5, 1)]
     )
-    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED], [COMPLETE]]))
+    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED], [COMPLETE]]), torch.tensor([2]))
     assert (found.view.tolist(), found.is_sure.tolist(), found.found_ratio.tolist()) == ([0, 0], [True, False], [0.5])
 
 
@@ -61,7 +61,7 @@ def test_boxes_that_the_heads_reject_are_pseudo_labels_if_many_are_as_near_the_p
         [0, 0, 0, 9, 9, 0, 0.01, 1, 0.2],
     )
     rows = torch.tensor([*marked, unlike, *[[0, 0, 0, 9, 9, 0, 0.01, 1, 0.55]] * alike])
-    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED]]))
+    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED]]), torch.tensor([3]))
     assert (found.is_sure.tolist(), found.found_ratio.tolist()) == ([True] * sure, [sure / 2])
 
 

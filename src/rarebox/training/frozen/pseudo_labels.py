@@ -33,8 +33,9 @@ MIN_OBJECTNESS = 0.05
 # being background, and from which it counts as evidence that its class is partly marked.
 SURE, POSSIBLE, EVIDENT = 0.8, 0.5, 0.6
 # The unmarked objects for each marked one, by their similarity, from which similar boxes are pseudo-labels too.
-MOSTLY_UNMARKED_RATIO = 1.0
-MIN_SIMILARITY = 0.3  # of the median marked object. Under it, the prototype says too little of the class.
+# Heads learn many boxes less by heart, so the ratio that is needed doubles at that many.
+MOSTLY_UNMARKED_RATIO, DOUBLING_BOXES = 1.0, 100
+MIN_SIMILARITY = 0.4  # of the median marked object. Under it, the prototype says too little of the class.
 # Such a box is sure from this quantile of the marked objects' similarity, and possible from this part of its median.
 SURE_QUANTILE, POSSIBLE_SIMILARITY = 0.25, 0.8
 
@@ -99,7 +100,7 @@ def _candidates(
     return rows[batched_nms(rows[:, :4], rows[:, 5], rows[:, 4].long(), FAR_IOU)]
 
 
-def choose_pseudo_labels(rows: Tensor, marking: Tensor) -> PseudoLabels:
+def choose_pseudo_labels(rows: Tensor, marking: Tensor, box_counts: Tensor) -> PseudoLabels:
     """Judge unmarked detections by how they score beside the marked objects of their class.
 
     A row is: view, xyxy, class, score, 1 if it is unmarked, and similarity. `marking` is (V, C).
@@ -121,7 +122,7 @@ def choose_pseudo_labels(rows: Tensor, marking: Tensor) -> PseudoLabels:
 
     score, similarity, typical = rows[:, 6] / of_marked(6, 0.5), rows[:, 8], of_marked(8, 0.5)
     similar_ratio = ratio((similarity >= typical) & (typical > MIN_SIMILARITY))
-    similar_ratio = similar_ratio * (similar_ratio > MOSTLY_UNMARKED_RATIO)
+    similar_ratio = similar_ratio * (similar_ratio > MOSTLY_UNMARKED_RATIO * (1 + box_counts / DOUBLING_BOXES))
     similarity = similarity * ((similar_ratio[labels] > 0) & is_presumed)
     is_sure = (score > SURE) | (similarity > of_marked(8, SURE_QUANTILE).maximum(POSSIBLE_SIMILARITY * typical))
     kept = (score > POSSIBLE) | (similarity > POSSIBLE_SIMILARITY * typical)
@@ -153,4 +154,6 @@ def find_pseudo_labels(
         similarities = _similarities(pooled.cpu(), objects, view, len(rarities))
         found = _candidates(boxes, objectness, by_head, similarities, views.encoder(view), rarities)
         rows.append(F.pad(found, (1, 0), value=index))
-    return choose_pseudo_labels(distributed.gather(torch.cat(rows)), views.completeness.marking)
+    return choose_pseudo_labels(
+        distributed.gather(torch.cat(rows)), views.completeness.marking, views.encoder.box_counts
+    )
