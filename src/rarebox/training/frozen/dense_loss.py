@@ -12,7 +12,7 @@ from rarebox.model.device import mixed_precision
 from rarebox.model.vit.dense_proposer import DenseProposer, cell_centres
 
 IGNORE_PROBE_SCORE = 0.15  # from which a patch may be an unmarked object, and is ignored
-MAX_IGNORED_FRACTION = 0.65  # of the cells outside the boxes
+MAX_IGNORED_FRACTION = 0.4  # of the cells outside the boxes
 NEAR = 1.5  # half-sides from an object's centre
 POSITIVE_WEIGHT = 16.0
 TOKEN_DROPOUT = 0.1
@@ -64,7 +64,13 @@ def object_sums(features: Tensor, boxes: Tensor, labels: Tensor, classes: int, p
 
 
 def cell_targets(
-    boxes: Tensor, weights: Tensor, ignored: Tensor, probe_score: Tensor, far_weight: float, patch: int
+    boxes: Tensor,
+    weights: Tensor,
+    ignored: Tensor,
+    probe_score: Tensor,
+    far_weight: float,
+    patch: int,
+    max_ignored: float = MAX_IGNORED_FRACTION,
 ) -> Tensor:
     """Return (2h, 2w, 7): the box, the weights of the box and of the objectness, and the fraction of IoU to predict.
 
@@ -75,7 +81,7 @@ def cell_targets(
     cells = assign(boxes, rows, columns, patch / 2)
     score = F.max_pool2d(F.interpolate(probe_score[None, None], scale_factor=2, mode="bilinear"), 3, 1, 1).flatten()
     # A class can colour its whole image, as a texture does, and some background must remain to learn from.
-    limit = score.where(~cells.inside, torch.nan).cpu().nanquantile(1 - MAX_IGNORED_FRACTION)
+    limit = score.where(~cells.inside, torch.nan).cpu().nanquantile(1 - max_ignored)
     is_ignored = (score > limit.clamp(min=IGNORE_PROBE_SCORE)) | assign(ignored, rows, columns, patch / 2).inside
     background = (~cells.inside & ~is_ignored) * torch.where(cells.nearest < NEAR, 1.0, far_weight)
     # A large object counts for more than a small one, but far less than by its area.

@@ -15,7 +15,7 @@ from rarebox.model.box_ops import area
 from rarebox.model.vit.dense_proposer import DenseProposer
 from rarebox.prefetch import batched
 from rarebox.training.engine import distributed
-from rarebox.training.frozen.dense_loss import ProposerBatch, cell_targets, object_sums
+from rarebox.training.frozen.dense_loss import MAX_IGNORED_FRACTION, ProposerBatch, cell_targets, object_sums
 from rarebox.training.frozen.pseudo_labels import PseudoLabels
 from rarebox.training.frozen.spill_buffer import SpillBuffer
 from rarebox.training.frozen.view_dataset import ViewDataset
@@ -24,6 +24,7 @@ from rarebox.training.roi.completeness import Completeness
 
 MAX_VIEWS = 6000  # a process
 SMALL_SIDE = 2.5  # patches: the extra weight of a larger object falls with its area
+MOSTLY_UNMARKED_IGNORED = 0.7  # takes the place of MAX_IGNORED_FRACTION where most of a class is unmarked
 SAMPLED_PATCHES = 20_000
 BATCHES_SORTED_TOGETHER = 8
 PSEUDO_WEIGHTS = (0.6, 1.0, 0.9)  # see `cell_targets`: a pseudo-label's box is rough
@@ -103,7 +104,8 @@ class ProposerData:
             factors = torch.cat([factors, torch.tensor(PSEUDO_WEIGHTS).expand(len(sure), 3)])
         probe_score = ((tokens.float() @ self.probes[:-1] + self.probes[-1]).cpu() * doubt).amax(dim=-1)
         far_weight = float(completeness.background_weights[index])
-        return cell_targets(boxes, factors, ignored, probe_score, far_weight, patch).to(tokens.device)
+        max_ignored = MOSTLY_UNMARKED_IGNORED if completeness.is_mostly_unmarked(index) else MAX_IGNORED_FRACTION
+        return cell_targets(boxes, factors, ignored, probe_score, far_weight, patch, max_ignored).to(tokens.device)
 
     def batches(
         self,

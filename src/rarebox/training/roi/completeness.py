@@ -49,6 +49,10 @@ class Completeness:
         """Return the fraction of a class's objects that the evidence says have no box, where the class is PRESUMED."""
         return round(float(self.found_ratio[index] / (1 + self.found_ratio[index])), 2)
 
+    def is_mostly_unmarked(self, view: int) -> bool:
+        """Say whether the view labels a class of which the search found more objects without a box than with one."""
+        return bool(((self.marking[view] == PRESUMED) & (self.found_ratio > 1)).any())
+
     @cached_property
     def _unmarked_ratio(self) -> Tensor:
         return self.found_ratio + PRIOR_UNMARKED / self.box_counts.clamp(min=1)
