@@ -41,7 +41,7 @@ MIN_SCORE = 0.01
 KEPT_PROPOSALS = 500  # images, by which thresholds are tuned once they are complete
 THRESHOLD = 0.33  # until complete images show a better one
 ROUNDS_FOR_COMPLETE, ROUNDS_FOR_PARTIAL, MAX_ROUNDS = 0.7, 0.1, 30  # after which proposals reflect an image's labels
-SPARE_ROUNDS = 4  # for each labelled image, after which more would only overfit
+SPARE_ROUNDS = 2  # for each labelled image, after which more would only overfit
 SNAP_IOU, SNAP_SCORE = 0.25, 0.1
 
 
@@ -157,7 +157,7 @@ class InteractiveLearner:
         self._reframe()
         self._young = None  # the round may change the tokens
         if self._owed_rounds > 0:
-            self._spare_rounds = min(SPARE_ROUNDS * len(self._labelled), 2 * MAX_ROUNDS)
+            self._spare_rounds = min(SPARE_ROUNDS * len(self._labelled), MAX_ROUNDS)
         elif self._unmirrored and not self._framing.tile:
             path = self._unmirrored.popitem()[0]
             self._trainer.add_view(path, self._framing.views(self._labelled[path][0], mirrored=True)[0])

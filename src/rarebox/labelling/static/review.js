@@ -9,6 +9,8 @@ import { activeClass, app, changed, colourOf, server, watch } from "./state.js";
 import { save } from "./sync.js";
 
 const TILE_PITCH = 104; // the smallest, with its gap
+const GAP = 8;
+const SEARCHED_BEFORE_WEAK = 50; // images. Any sooner, and weak crops would take the places of better ones.
 const CROP_CONTEXT = 1.4; // as in pictures.py
 const REFILL_MS = 1500;
 const [area, grid] = [byId("review-area"), byId("review-grid")];
@@ -24,6 +26,7 @@ const review = {
   subject: "",
   version: -1,
   filledAt: 0,
+  searched: 0, // images, when the first of the tiles came
   isLoaded: false,
   isBusy: false,
 };
@@ -31,10 +34,11 @@ const review = {
 let brush = null;
 addEventListener("pointerup", () => (brush = null));
 
-/** Return the columns and rows that fit. Nothing scrolls, so nothing is confirmed unseen. */
+/** Return the columns and rows that fit, and a tile's side. Nothing scrolls, so nothing is confirmed unseen. */
 function layout() {
-  const columns = Math.max(1, Math.floor((area.clientWidth - 16) / TILE_PITCH));
-  return [columns, Math.max(1, Math.floor((area.clientHeight - 16) / ((area.clientWidth - 16) / columns)))];
+  const [width, height] = [area.clientWidth - 16, area.clientHeight - 16];
+  const [columns, rows] = [width, height].map((room) => Math.max(1, Math.floor(room / TILE_PITCH)));
+  return [columns, rows, Math.min(width / columns, height / rows) - GAP];
 }
 
 async function fill() {
@@ -46,7 +50,11 @@ async function fill() {
   if (subject !== review.subject) return changed();
   const isProposals = review.kind === "proposals";
   const seen = isProposals ? [...review.tiles, ...review.passed] : [];
-  const fresh = crops.filter(({ image, box }) => !seen.some((old) => old.image === image && iou(old.box.xyxy, box.xyxy) > 0.5));
+  const { model: { searched, activity }, images, complete } = server();
+  const isEarly = isProposals && searched < Math.min(SEARCHED_BEFORE_WEAK, images - complete) && activity !== "idle" && activity !== "failed";
+  const fresh = crops.filter(({ image, box }) =>
+    !(isEarly && (box.score ?? 0) < app.minScore) && !seen.some((old) => old.image === image && iou(old.box.xyxy, box.xyxy) > 0.5));
+  if (!review.tiles.length) review.searched = searched;
   const tiles = fresh.map((crop) => /** @type {Tile} */ ({ ...crop, verdict: (crop.box.score ?? 0) >= app.minScore ? "yes" : "open" }));
   Object.assign(review, { tiles: [...review.tiles, ...tiles].slice(0, columns * rows), isLoaded: true });
   changed();
@@ -138,11 +146,13 @@ function renderBars() {
   const [{ model, images }, name, { kind, tiles }] = [server(), activeClass(), review];
   /** @type {(own: typeof kind, text: string) => HTMLElement} */
   const tab = (own, text) => h("button", { "aria-pressed": String(own === kind), onclick: () => restart({ kind: own }) }, text);
-  update(byId("review-toolbar"), [name, kind, model.searched, images], () => [
+  const hasNewer = kind === "proposals" && tiles.length > 0 && model.searched > review.searched;
+  update(byId("review-toolbar"), [name, kind, model.searched, images, hasNewer], () => [
     name && h("i", { class: "swatch", style: { "--colour": colourOf(name) } }),
     h("h1", { class: "name" }, name ?? "Review"),
     h("span", { class: "segments" }, tab("proposals", "Proposals"), tab("labels", "Labels")),
     h("span", { class: "grow" }),
+    hasNewer && h("button", { title: "More images have been searched since these crops came", onclick: () => restart() }, "Show the best so far"),
     ...(kind === "proposals" && model.canPropose ? [h("small", {}, `Searched ${model.searched.toLocaleString("en")} of ${counted(images, "image")}`), meter(model.searched / images)] : []),
   ]);
 
@@ -169,12 +179,12 @@ watch(() => {
     Object.assign(review, { subject, version, tiles: [], passed: [], start: 0, filledAt: 0, isLoaded: false });
   }
   if (app.view !== "review") return;
-  const [columns, rows] = layout();
+  const [columns, rows, side] = layout();
   review.tiles = review.tiles.slice(0, columns * rows);
   const mayGrow = review.kind === "proposals" && review.tiles.length < columns * rows && Date.now() - review.filledAt > REFILL_MS;
   if (!review.isBusy && !app.unsaved.length && (!review.isLoaded || mayGrow)) fill();
 
-  grid.style.gridTemplateColumns = `repeat(${columns}, 1fr)`;
+  grid.style.gridTemplateColumns = `repeat(${columns}, ${side}px)`;
   const elements = review.tiles.map((tile) => (tile.element ??= tileElement(tile)));
   if (elements.length !== grid.children.length || elements[0] !== (grid.firstChild ?? undefined)) grid.replaceChildren(...elements);
   review.tiles.forEach(({ verdict }, i) => (elements[i].dataset.verdict = verdict));
