@@ -100,11 +100,12 @@ class OnlineTrainer:
         samples = (own[0].view.crops[0].sample for own in self._examples.values())
         return Counter(name for sample in samples for name in compress(sample.labels, ~sample.ignored))
 
-    def update_pca(self) -> None:
-        """Fit the PCA to the views that it has observed, if that is due."""
-        if self.pca.update():
+    def update_pca(self) -> bool:
+        """Fit the PCA to the views that it has observed if that is due, and say whether it was."""
+        if is_due := self.pca.update():
             for example in (example for own in self._examples.values() for example in own):
                 example.tokens = None
+        return is_due
 
     def fit(self, cancelled: Callable[[], bool]) -> None:
         """Run one round. If it raises `Cancelled`, the steps taken so far are kept."""
@@ -122,10 +123,10 @@ class OnlineTrainer:
         for index, example in enumerate(examples):
             if example.marking is not None:
                 views.completeness.marking[index] = example.marking
-        self.update_pca()
+        steps = PROPOSER_STEPS // 2 if self.update_pca() else PROPOSER_STEPS  # so that no round takes much longer
         self._pool_rois(examples, views)
         self._fit_head(examples)
-        self._train_proposer(examples, views)
+        self._train_proposer(examples, views, steps)
         for example in examples:
             example.is_changed = False
 
@@ -144,12 +145,12 @@ class OnlineTrainer:
         sums = torch.stack(by_view).sum(dim=0).cpu()
         return fit_lda_probes(self.pca.tokens, sums[:, :-1] / sums[:, -1:].clamp(min=1e-6)) * (sums[:, -1] > 0)
 
-    def _train_proposer(self, examples: Sequence[_Example], views: ViewDataset) -> None:
+    def _train_proposer(self, examples: Sequence[_Example], views: ViewDataset, steps: int) -> None:
         run, proposer, rng = views.run, self._learning, np.random.default_rng(views.run.seed)
         chances, changed = views.repeats / views.repeats.sum(), np.array([example.is_changed for example in examples])
         if changed.any():
             chances = (1 - CHANGED_SHARE) * chances + CHANGED_SHARE * changed / changed.sum()
-        drawn = rng.choice(len(examples), (PROPOSER_STEPS, PROPOSER_BATCH), p=chances).tolist()
+        drawn = rng.choice(len(examples), (steps, PROPOSER_BATCH), p=chances).tolist()
         targets = {index: views.encoder(views.views[index]).to(run.device) for batch in drawn for index in batch}
         probes = self._probes([(examples[index], own) for index, own in targets.items()]).to(run.device)
 
@@ -168,7 +169,7 @@ class OnlineTrainer:
                 self._update_average()
                 yield [ProposerBatch.of([*map(crop, indices)])]
 
-        schedule = Schedule(PROPOSER_STEPS, PROPOSER_LR, 1, milestones=(), max_grad_norm=2.0)
+        schedule = Schedule(steps, PROPOSER_LR, 1, milestones=(), max_grad_norm=2.0)
         fit("proposer", ProposerCriterion(proposer, run.generator), batches, self._optimisers, schedule, run)
 
     @torch.no_grad()
