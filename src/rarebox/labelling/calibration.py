@@ -14,8 +14,7 @@ from rarebox.labelling.statistics import is_match
 
 WINDOW = 20  # images
 FACTORS = np.geomspace(0.4, 2, 33)
-DELETION_COST = 0.9  # against drawing a box
-PRIOR_WEIGHT = 12.0  # in boxes, for the squared logarithm of the factor
+PRIOR_WEIGHT = 40.0  # in boxes, for the squared logarithm of the factor
 SMOOTHING = 0.1  # in the logarithm of the score
 
 
@@ -27,13 +26,13 @@ def rescaled(found: Detections, thresholds: Mapping[str, float]) -> Detections:
 
 
 def work_saved(found: Detections, truth: Annotation) -> tuple[Detections, NDArray[np.float64]]:
-    """Return the best detection of each object in a complete image, and the work that showing it would have saved."""
+    """Return the best detection of each object in a complete image, and the corrections that showing it saves: ±1."""
     found = unanswered(found, None, found.classes)
     hits, labels = np.zeros(len(found), dtype=bool), np.array(found.labels, dtype=object)
     for name in set(found.labels):
         actual = xyxy_array([box for box in truth.boxes if box.label == name])
         hits[labels == name] = is_match(found.boxes[labels == name], actual)
-    return found, np.where(hits, 1, -DELETION_COST)
+    return found, np.where(hits, 1, -1.0)
 
 
 class ThresholdTuner:

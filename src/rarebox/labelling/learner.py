@@ -39,7 +39,7 @@ from rarebox.training.pipeline import init_model
 FEATURE_BYTES = 600e6  # kept in memory
 MIN_SCORE = 0.01
 KEPT_PROPOSALS = 500  # images, by which thresholds are tuned once they are complete
-THRESHOLD = 0.33  # until complete images show a better one
+THRESHOLD = 0.39  # until complete images show a better one
 ROUNDS_FOR_COMPLETE, ROUNDS_FOR_PARTIAL, MAX_ROUNDS = 0.7, 0.1, 30  # after which proposals reflect an image's labels
 SPARE_ROUNDS = 2  # for each labelled image, after which more would only overfit
 SNAP_IOU, SNAP_SCORE = 0.25, 0.1
