@@ -32,7 +32,6 @@ class ViTArchitecture(_Shared, frozen=True, kw_only=True, tag="vit"):
 
     block_quarters: tuple[int, ...] = (1, 2, 3, 4)  # the depths, in quarters of the network, whose features are read
     patch_norm: bool = True  # whether a norm that the network has after its patch embedding is applied
-    merged_percent: int = 0  # of the tokens, that token merging removes before every second block
     token_dim: int = 384  # of the patch features after PCA
     proposer_dim: int = 96
     cell_dim: int = 32

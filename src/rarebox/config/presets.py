@@ -31,12 +31,12 @@ _FROZEN = {"rate": 4e-3, "batch_size": 4, "min_score": 1e-3, "max_detections": 2
 
 PRESETS: dict[str, Preset] = {
     "tiny": Preset(
-        ViTArchitecture(merged_percent=22),
+        ViTArchitecture(),
         _FROZEN | {"backbone": _DINOV2_S},
         steps=500,
         refiner=RefinerArchitecture(),
         refiner_steps=200,
-        patch_budget=(500, 500),
+        patch_budget=(350, 350),
         tile_limit_scale=0.6,
     ),
     "fast": Preset(

@@ -37,21 +37,3 @@ def test_the_backbone_gives_timm_s_own_features_at_any_shape(architecture, optio
 def test_a_network_that_is_no_vision_transformer_is_refused():
     with pytest.raises(RareboxError, match="needs a plain or rotary vision transformer"):
         build_backbone(ViTArchitecture(), FACTS | {"architecture": "test_resnet"}, None)
-
-
-@pytest.mark.parametrize("options", [{}, {"reg_tokens": 4}, {"class_token": False, "global_pool": "avg"}])
-@full_precision()
-def test_merging_leaves_few_distinct_features_and_changes_none_if_it_removes_no_token(options):
-    torch.manual_seed(0)
-    network = timm.create_model("test_vit", dynamic_img_size=True, depth=4, **options)
-    pixels = torch.randint(256, (2, 64, 96, 3), dtype=torch.uint8)
-    plain, none_removed, halved = (
-        FrozenViT(network, FACTS, ViTArchitecture(merged_percent=p))(pixels) for p in (0, 1, 50)
-    )
-    torch.testing.assert_close(none_removed, plain, atol=1e-4, rtol=1e-3)
-    assert [len(block.unique(dim=0)) for block in halved[0].flatten(0, 1).unbind(1)] == [24, 12, 12, 6]
-
-
-def test_merging_is_refused_with_rotary_positions():
-    with pytest.raises(RareboxError, match="merges tokens"):
-        build_backbone(ViTArchitecture(merged_percent=25), FACTS | {"architecture": "eva02_tiny_patch14_224"}, None)

@@ -52,8 +52,7 @@ class DiskFeatureCache:
     @cached_property
     def salt(self) -> str:
         """All that features depend on, apart from the pixels."""
-        merging = f" merged {self.backbone.merged_percent}" if self.backbone.merged_percent else ""
-        return f"{checksum(self.backbone.state_dict())} {self.backbone.blocks} {has_bf16(self.device)}{merging}"
+        return f"{checksum(self.backbone.state_dict())} {self.backbone.blocks} {has_bf16(self.device)}"
 
     def read(self, views: Iterable[View]) -> Iterator[Tensor]:
         views, ahead = tee(views)
