@@ -54,7 +54,8 @@ def box_crops(image: Image.Image, boxes: NDArray[np.float64], context: float, si
     for crop, (x0, y0, x1, y1) in zip(crops, (boxes + np.hstack([-margins, margins])).tolist(), strict=True):
         left, top = math.floor(x0) - 1, math.floor(y0) - 1
         around = padded_crop(image, (left, top, math.ceil(x1) + 1, math.ceil(y1) + 1))
-        crop[:] = around.resize((side, side), Image.Resampling.BILINEAR, (x0 - left, y0 - top, x1 - left, y1 - top), 3)
+        exact = x0 - left, y0 - top, x1 - left, y1 - top
+        crop[:] = np.asarray(around.resize((side, side), Image.Resampling.BILINEAR, exact, reducing_gap=3))
     return crops
 
 

@@ -100,7 +100,7 @@ def _patches(samples: Sequence[Sample], index: dict[str, int], side: int, run: R
 
     def of_image(group: Tensor) -> list[Patch]:
         run.check_cancelled()
-        image = open_image((sample := samples[group[0, 0]]).path)
+        image = open_image((sample := samples[int(group[0, 0])]).path)
         return [Patch.around(image, sample.boxes[box], label, PATCH_SIDE * side) for _, box, label in group.tolist()]
 
     return [patch for some in track(prefetched(of_image, groups), "Cropping boxes", len(groups)) for patch in some]

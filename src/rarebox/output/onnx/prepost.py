@@ -100,7 +100,9 @@ def _refining(traced: onnx.GraphProto, spec: RefinerArchitecture) -> onnx.GraphP
     _, node = _placeholder(graph, "Refiner")
     _splice(graph, node, node.input, compose.add_prefix_graph(traced, PREFIX))
     constants = {"min_score": spec.min_score, "margin": (spec.context - 1) / 2}
-    graph.initializer.extend(numpy_helper.from_array(np.float32(value), name) for name, value in constants.items())
+    graph.initializer.extend(
+        numpy_helper.from_array(np.array(value, np.float32), name) for name, value in constants.items()
+    )
     return compose.add_prefix_graph(graph, "refine_")
 
 
