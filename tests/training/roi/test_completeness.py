@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rarebox.training.augment.views import COMPLETE, PRESUMED, UNLABELLED
-from rarebox.training.frozen.pseudo_labels import choose_pseudo_labels
+from rarebox.training.frozen.pseudo_labels import choose_pseudo_labels, prototype_similarities
 from rarebox.training.roi.completeness import Completeness
 from rarebox.training.roi.table import RoITable
 from rarebox.training.roi.train_head import RoISampler
@@ -63,6 +63,17 @@ def test_boxes_that_the_heads_reject_are_pseudo_labels_if_many_are_as_near_the_p
     rows = torch.tensor([*marked, unlike, *[[0, 0, 0, 9, 9, 0, 0.01, 1, 0.55]] * alike])
     found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED]]), torch.tensor([3]))
     assert (found.is_sure.tolist(), found.found_ratio.tolist()) == ([True] * sure, [sure / 2])
+
+
+@pytest.mark.parametrize("images", [[1] * 4 + [2] * 4, [1] * 8])
+def test_a_marked_object_is_no_nearer_its_prototype_than_an_unmarked_one_even_if_all_are_in_one_image(images):
+    features = torch.eye(10)[1:] + torch.eye(10)[0]  # the class's direction, and one of each object's own
+    zeros = torch.zeros(8).long()
+    objects = RoITable(features[:8], zeros, zeros, zeros, zeros, zeros, zeros, torch.tensor(images), zeros)
+    marked, unmarked = prototype_similarities(
+        features[[0, 8]], torch.tensor([0, -1]), objects, torch.tensor([1]), torch.tensor([8.0])
+    )
+    assert marked == pytest.approx(unmarked, abs=0.03) and unmarked > 0.6
 
 
 @pytest.mark.parametrize("infer", [True, False])

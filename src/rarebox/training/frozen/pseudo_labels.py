@@ -19,7 +19,7 @@ from rarebox.model.build import ViTDetector
 from rarebox.model.cuda_graphs import Graphed
 from rarebox.model.detector import Detector
 from rarebox.model.vit.dense_proposer import DenseProposer
-from rarebox.training.augment.views import COMPLETE, PRESUMED, Targets, View, image_id
+from rarebox.training.augment.views import COMPLETE, PRESUMED, Targets, image_id
 from rarebox.training.engine import distributed
 from rarebox.training.engine.checkpoints import MemoryStore
 from rarebox.training.frozen.extract_rois import extract_rois
@@ -35,6 +35,8 @@ SURE, POSSIBLE, EVIDENT = 0.8, 0.5, 0.6
 # The unmarked objects for each marked one, by their similarity, from which similar boxes are pseudo-labels too.
 # Heads learn many boxes less by heart, so the ratio that is needed doubles at that many.
 MOSTLY_UNMARKED_RATIO, DOUBLING_BOXES = 1.0, 100
+MIN_PROTOTYPE_BOXES = 6  # of a class that is marked in one image
+OWN_SHARE = 0.8  # about how much of an RoI's feature is common to all views of its object
 MIN_SIMILARITY = 0.4  # of the median marked object. Under it, the prototype says too little of the class.
 # Such a box is sure from this quantile of the marked objects' similarity, and possible from this part of its median.
 SURE_QUANTILE, POSSIBLE_SIMILARITY = 0.25, 0.8
@@ -71,10 +73,18 @@ def _teachers(detector: ViTDetector, views: ViewDataset, effort: float) -> tuple
     return [Detector(*parts, head, detector.postprocess) for head in heads], table[table.gt_iou > 0.999].to("cpu")
 
 
-def _similarities(pooled: Tensor, objects: RoITable, view: View, classes: int) -> Tensor:
-    """Return the (K, C) cosines of RoIs with each class's prototype, which is its mean in all other images."""
-    others = objects[~torch.isin(objects.image, torch.tensor([image_id(crop.sample) for crop in view.crops]))]
-    return cosines(pooled, class_means(others.features.float(), others.labels, classes))
+def prototype_similarities(pooled: Tensor, marked: Tensor, objects: RoITable, images: Tensor, counts: Tensor) -> Tensor:
+    """Return the (K, C) cosines of RoIs in those `images` with each class's prototype: its mean in all other images.
+
+    Of a class that is marked nowhere else, it is the mean of the other objects here. `marked` holds classes, or -1.
+    """
+    others, features = ~torch.isin(objects.image, images), objects.features.float()
+    means = class_means(features[others], objects.labels[others], len(counts))
+    similarities = cosines(pooled, means)
+    for index in (~means.any(dim=1) & (counts >= MIN_PROTOTYPE_BOXES)).nonzero()[:, 0].tolist():
+        total = counts[index] * features[objects.labels == index].mean(dim=0).nan_to_num()
+        similarities[:, index] = F.cosine_similarity(pooled, total - OWN_SHARE * pooled * (marked == index)[:, None])
+    return similarities
 
 
 def _candidates(
@@ -151,8 +161,10 @@ def find_pseudo_labels(
             boxes, objectness = boxes[objectness > MIN_OBJECTNESS], objectness[objectness > MIN_OBJECTNESS]
             pooled = pooler(features, boxes[None].to(features.device))[0]
             by_head = torch.stack([one.head.probabilities(one.head(pooled).logits) for one in teachers]).cpu()
-        similarities = _similarities(pooled.cpu(), objects, view, len(rarities))
-        found = _candidates(boxes, objectness, by_head, similarities, views.encoder(view), rarities)
+        targets, images = views.encoder(view), torch.tensor([image_id(crop.sample) for crop in view.crops])
+        marked = best_match(boxes, targets.boxes, targets.labels, -1)[2]
+        similarities = prototype_similarities(pooled.cpu(), marked, objects, images, views.encoder.box_counts)
+        found = _candidates(boxes, objectness, by_head, similarities, targets, rarities)
         rows.append(F.pad(found, (1, 0), value=index))
     return choose_pseudo_labels(
         distributed.gather(torch.cat(rows)), views.completeness.marking, views.encoder.box_counts
