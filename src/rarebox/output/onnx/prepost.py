@@ -97,6 +97,7 @@ def _refining(traced: onnx.GraphProto, spec: RefinerArchitecture) -> onnx.GraphP
     graph = _compiled(pipeline.refined).graph
     _, cropping = _placeholder(graph, "RoiAlign")
     cropping.attribute.extend(helper.make_attribute(f"output_{axis}", spec.crop_side) for axis in ("height", "width"))
+    cropping.attribute.append(helper.make_attribute("sampling_ratio", 0))  # the default, which OpenVINO takes to be 1
     _, node = _placeholder(graph, "Refiner")
     _splice(graph, node, node.input, compose.add_prefix_graph(traced, PREFIX))
     constants = {"min_score": spec.min_score, "margin": (spec.context - 1) / 2}
