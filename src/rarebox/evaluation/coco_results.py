@@ -11,8 +11,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from rarebox.collector import collector_paused
 from rarebox.data.dataset import Dataset, Sample
-from rarebox.data.loading.load import collector_paused
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
 from rarebox.files.atomic import atomic_file

@@ -4,7 +4,6 @@ Our networks are so small that launching their kernels from Python takes several
 RAREBOX_CUDA_GRAPHS=1 turns the graphs on.
 """
 
-import gc
 import os
 import threading
 import weakref
@@ -18,6 +17,8 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rarebox.collector import collector_paused
 
 T = TypeVar("T")
 
@@ -37,18 +38,6 @@ def read_count(count: Tensor, usual: int) -> int:
         return cast(int, count.item())
     excesses.append(count > usual)
     return usual
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A capture fails if the collector frees an older graph in the middle of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _MemoryPool:
@@ -77,7 +66,8 @@ class _MemoryPool:
         self.stream.wait_stream(torch.cuda.current_stream())
         # A caller's autocast would lend the graph cached weights that it frees later.
         no_cache = torch.autocast("cuda", enabled=False, cache_enabled=False)
-        with _without_garbage_collection(), no_cache, torch.cuda.stream(self.stream):
+        # A capture fails if the collector frees an older graph in the middle of it.
+        with collector_paused(), no_cache, torch.cuda.stream(self.stream):
             graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
             try:
                 yield

@@ -1,10 +1,9 @@
 """From DATA arguments to a dataset: find, read, respell, locate, size, repair and merge."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
+from rarebox.collector import collector_paused
 from rarebox.data.class_names import near_duplicate_names, unify_names
 from rarebox.data.dataset import Dataset, Problem
 from rarebox.data.formats.raw import FORMATS, RawAnnotations
@@ -55,19 +54,7 @@ def images_folder(images: StrPath | None) -> Path | None:
     return folder
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Pause the garbage collector, which would double the time of loading millions of objects."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@collector_paused()
+@collector_paused()  # it would double the time of loading millions of objects
 def read_dataset(
     sources: Sequence[Source],
     *,

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rarebox.collector import collector_paused
 from rarebox.data.class_names import unify_names
 from rarebox.data.formats.raw import RawAnnotations
 from rarebox.data.loading.discover import Source, discover, existing_path, unread_images
-from rarebox.data.loading.load import collector_paused, images_folder
+from rarebox.data.loading.load import images_folder
 from rarebox.data.loading.merge_sources import drop_clashing_ids, merged_category_ids
 from rarebox.data.loading.problems import describe
 from rarebox.data.loading.read import read_source
