@@ -5,7 +5,7 @@ from PIL import Image
 
 from rarebox.data.images import open_image
 from rarebox.detections import Detections
-from rarebox.labelling.model_protocol import Fit, Proposals
+from rarebox.labelling.model_protocol import Fit
 
 SIZE = 400, 300
 GROUND = 200
@@ -28,7 +28,7 @@ def draw_scenes(folder, count):
 
 
 class ColourModel:
-    """Proposes each rectangle as the class of the nearest labelled colour. A lighter ground is more useful."""
+    """Proposes each rectangle as the class of the nearest labelled colour. A lighter ground scores higher."""
 
     def __init__(self):
         self.objects, self.grounds, self.labels, self.colours = {}, {}, {}, []
@@ -38,6 +38,7 @@ class ColourModel:
             pixels = np.asarray(open_image(path)).astype(int)
             self.grounds[path] = pixels[0, 0, 0]
             self.objects[path] = {box: pixels[int(box[1]), int(box[0])] for box in COLOURS}
+        return np.zeros(1)
 
     def set_labels(self, path, annotation):
         if annotation is None:
@@ -62,9 +63,9 @@ class ColourModel:
             for box, colour in self.objects[path].items()
             if self.colours
         ]
-        rows = [row for row in rows if row[1] > 0]
+        rows = [(box, score - (255 - self.grounds[path]) / 1e6, label) for box, score, label in rows if score > 0]
         found = Detections(*zip(*rows, strict=True)) if rows else Detections([], [], ())
-        return Proposals(found.best(), float(self.grounds[path]))
+        return found.best()
 
     def snap(self, path, xyxy):
         x, y = (xyxy[0] + xyxy[2]) / 2, (xyxy[1] + xyxy[3]) / 2

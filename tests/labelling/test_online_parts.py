@@ -109,14 +109,16 @@ def test_the_tuned_threshold_falls_between_wrong_and_right_scores(wrong, right):
     assert (rescaled(found, {"a": 0.33 * tuner.factor}).scores >= 0.5).tolist() == [True] * 10 + [False] * 10
 
 
-def test_rare_classes_and_unfamiliar_images_are_the_most_useful():
-    near, far, counts = np.array([0.8, 0.6]), np.array([0.0, 1.0]), {"common": 500, "rare": 2}
-    common, rare = (Detections([[0, 0, 1, 1]], [0.6], [name]) for name in counts)
-    values = [
-        usefulness(*case, [np.array([1.0, 0.0])])
-        for case in [(common, counts, near), (rare, counts, near), (rare, counts, far)]
-    ]
-    assert values[0] < values[1] < values[2]
+def test_more_boxes_and_rarer_classes_are_more_useful():
+    expected = [{}, {"common": 1.0}, {"common": 5.0}, {"rare": 1.0}]
+    values = usefulness(expected, {"common": 500, "rare": 2}, np.ones((4, 2)), np.ones((1, 2)))
+    assert values.argsort().tolist() == [0, 1, 2, 3]
+
+
+def test_a_scene_without_labels_is_more_useful_than_an_outlier_or_a_labelled_scene():
+    labelled, unlabelled, outlier = np.eye(3)
+    values = usefulness([{}] * 9, {}, np.array([labelled] * 4 + [outlier] + [unlabelled] * 4), labelled[None])
+    assert values[0] < values[4] < values[5]
 
 
 def test_small_boxes_in_large_images_bring_tiles_and_large_ones_end_them(tmp_path):

@@ -1,4 +1,4 @@
-"""Active learning: how much labelling an image would teach. D: dimensions of an image's embedding."""
+"""Active learning: how much labelling each image would teach. N: images. D: dimensions of an image's embedding."""
 
 import math
 from collections import defaultdict
@@ -9,25 +9,43 @@ from numpy.typing import NDArray
 
 from rarebox.detections import Detections
 
-MIN_SCORE = 0.25
-PRIOR_BOXES = 2.0
-UNDETECTED_GAIN = 0.05  # of an image in which nothing is found, since it may hold a class that is not known yet
+MIN_SCORE = 0.35
+MAX_COVERED = 256  # images that stand for the whole folder
 
 
-def usefulness(
-    found: Detections,
-    box_counts: Mapping[str, int],
-    embedding: NDArray[np.floating],
-    labelled: Sequence[NDArray[np.floating]],
-) -> float:
-    """Combine class-balanced sampling with core-set diversity.
-
-    The first is the relative growth of each class's boxes that the image promises. The second is the cosine distance
-    from its (D,) unit `embedding` to the nearest of the `labelled` images.
-    """
+def expected_boxes(found: Detections) -> dict[str, float]:
+    """Return how many objects of each class an image seems to hold."""
     expected: dict[str, float] = defaultdict(float)
     for _, score, label in found.filter(min_score=MIN_SCORE):
         expected[label] += score
-    gain = sum(math.log1p(boxes / (box_counts.get(name, 0) + PRIOR_BOXES)) for name, boxes in expected.items())
-    distance = 1 - max((float(embedding @ other) for other in labelled), default=0.0)
-    return math.sqrt(max(distance, 0.0)) * (gain + UNDETECTED_GAIN)
+    return expected
+
+
+def _coverage_gains(candidates: NDArray[np.floating], labelled: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Return the (N,) facility-location gains: how much nearer the images would come to a labelled one, in sum."""
+    vectors = np.concatenate([candidates, labelled]) - candidates.mean(axis=0)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-9
+    cosines = vectors @ vectors[: len(candidates) : math.ceil(len(candidates) / MAX_COVERED)].T
+    covered = cosines[len(candidates) :].max(axis=0, initial=0)
+    return (cosines[: len(candidates)] - covered).clip(0).sum(axis=1)
+
+
+def usefulness(
+    expected: Sequence[Mapping[str, float]],
+    box_counts: Mapping[str, int],
+    embeddings: NDArray[np.floating],
+    labelled: NDArray[np.floating],
+) -> NDArray[np.floating]:
+    """Return (N,) values of images with those `expected_boxes` and (N, D) embeddings, given the labelled ones'.
+
+    Two gains count equally. One is in the square root of each class's boxes, which favours many objects and rare
+    ones. The other is in coverage, which favours a typical image of a scene that has no labels yet, and so finds new
+    classes.
+    """
+    roots = {name: math.sqrt(count + 1) for name, count in box_counts.items()}
+    boxes = [
+        sum(math.hypot(roots.get(name, 1), more**0.5) - roots.get(name, 1) for name, more in own.items())
+        for own in expected
+    ]
+    gains = np.array([boxes, _coverage_gains(embeddings, labelled)])
+    return (gains / (gains.mean(axis=1, keepdims=True) + 1e-9)).sum(axis=0)

@@ -1,15 +1,20 @@
 """Keeps a model in step with a project's labels, and keeps its proposals for every image that it has seen."""
 
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from threading import Lock, RLock
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rarebox.detections import Detections
 from rarebox.errors import RareboxError
+from rarebox.labelling.acquisition import expected_boxes, usefulness
 from rarebox.labelling.annotation import Annotation, Box, Xyxy, rounded
 from rarebox.labelling.model_protocol import DEFAULT_MIN_SCORE, Fit, LabellingModel
 from rarebox.labelling.proposals import balanced_recent, unanswered
@@ -23,7 +28,7 @@ class Found:
     """The model's latest look at an image."""
 
     detections: Detections
-    usefulness: float
+    expected: dict[str, float]  # boxes of each class
     round: int  # the assistant's, when it was taken
 
 
@@ -34,10 +39,13 @@ class Assistant:
     what is known already, and never wait.
     """
 
-    def __init__(self, store: ProjectStore, load_model: Callable[[], LabellingModel], *, pretrained: bool) -> None:
-        self.store, self._load_model, self._pretrained = store, load_model, pretrained
+    def __init__(
+        self, store: ProjectStore, load_model: Callable[[], LabellingModel], known_counts: Mapping[str, int]
+    ) -> None:
+        """`known_counts` are the boxes of each class from which the model has learned before."""
+        self.store, self._load_model, self._known_counts = store, load_model, Counter(known_counts)
         self.found: dict[str, Found] = {}
-        self.prepared: set[str] = set()
+        self.prepared: dict[str, NDArray[np.floating]] = {}  # each image's embedding, once it has features
         self.unreadable: dict[str, str] = {}  # why, by image id
         self.fit = Fit.CONVERGED
         self.round = 0  # counts the changes of the model
@@ -61,7 +69,7 @@ class Assistant:
     @property
     def can_propose(self) -> bool:
         """Whether the model knows any class."""
-        return self._pretrained or self._knows_boxes
+        return bool(self._known_counts) or self._knows_boxes
 
     @property
     def has_news(self) -> bool:
@@ -87,15 +95,23 @@ class Assistant:
         Those that the model has not looked at follow in the order of their ids, which are hashes: a folder's first
         files are often frames of one scene. Images with some labels, held-out images and skipped ones come last.
         """
-        annotations, found = self.store.annotations, self.found
-
-        def rank(id: str) -> tuple[bool, bool, bool, float, str]:
-            own = found.get(id)
-            return id in skipped, bool(images[id].split), id in annotations, -own.usefulness if own else 1.0, id
-
-        images = self.store.images
+        annotations, images = self.store.annotations, self.store.images
         done = {id for id, own in annotations.items() if own.complete} | {*self.unreadable}
-        return sorted((id for id, image in images.items() if image.listed and id not in done), key=rank)
+        left = sorted(id for id, image in images.items() if image.listed and id not in done)
+        values = self._usefulness(left)
+        return sorted(
+            left, key=lambda id: (id in skipped, bool(images[id].split), id in annotations, -values.get(id, -1))
+        )
+
+    def _usefulness(self, ids: list[str]) -> dict[str, float]:
+        """Return the value of each of those images that the model has looked at, by the labels as they are now."""
+        found, taught = self.found.copy(), self._taught.copy()
+        if not (seen := [id for id in ids if id in found]):
+            return {}
+        counts = self._known_counts + Counter(box.label for own in taught.values() for box in own.boxes)
+        embeddings = np.array([self.prepared[id] for id in (*seen, *taught)])
+        values = usefulness([found[id].expected for id in seen], counts, *np.split(embeddings, [len(seen)]))
+        return dict(zip(seen, values.tolist(), strict=True))
 
     @contextmanager
     def using_model(self) -> Iterator[None]:
@@ -116,7 +132,6 @@ class Assistant:
             self.found.pop(id, None)
         else:
             self.unreadable.pop(id, None)
-            self.prepared.add(id)
 
     def teach(self, seconds: float = float("inf")) -> None:
         """Give the model the labels that changed, the latest first, for about that long."""
@@ -135,6 +150,7 @@ class Assistant:
             model = self.model
             with self._reading(id):
                 annotation = self.store.opened(id)
+                self.prepared[id] = model.prepare(images[id].path)
                 model.set_labels(images[id].path, annotation)
                 self._taught[id], self._paths[id] = annotation, images[id].path
                 self._fall_behind()
@@ -162,10 +178,9 @@ class Assistant:
         """Compute an image's proposals afresh, or only its features while the model knows no class."""
         model, path = self.model, self.store.images[id].path
         with self._reading(id):
-            if not self.can_propose:
-                model.prepare(path)
-            elif proposals := model.propose(path, cancelled):
-                self.found[id] = Found(*proposals, self.round)
+            self.prepared[id] = model.prepare(path)
+            if self.can_propose and (found := model.propose(path, cancelled)) is not None:
+                self.found[id] = Found(found, expected_boxes(found), self.round)
 
     def is_stale(self, id: str, since_round: int) -> bool:
         """Say whether `look` has something to do that it has not done since that round."""

@@ -1,7 +1,7 @@
 """The model behind the labelling page: a small detector on cached features, which learns online from every edit."""
 
 import hashlib
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn import functional as F
 
 from rarebox.config.settings import Settings, settings_from
 from rarebox.data.dataset import Sample
@@ -20,13 +19,12 @@ from rarebox.errors import RareboxError
 from rarebox.evaluation.matching import box_iou
 from rarebox.inference.tiling import merge_windows
 from rarebox.labelling import template_matching
-from rarebox.labelling.acquisition import usefulness
 from rarebox.labelling.annotation import Annotation, Xyxy, rounded
 from rarebox.labelling.calibration import ThresholdTuner, rescaled
 from rarebox.labelling.first_boxes import FirstBoxes, young_classes
 from rarebox.labelling.framing import Framing, reframed, with_one_box
 from rarebox.labelling.label_files import sample_of
-from rarebox.labelling.model_protocol import MIN_PROPOSAL_SCORE, Fit, Proposals
+from rarebox.labelling.model_protocol import MIN_PROPOSAL_SCORE, Fit
 from rarebox.labelling.online_trainer import OnlineTrainer
 from rarebox.labelling.trained_model import TrainedModel
 from rarebox.model.device import choose_device, default_torch_state
@@ -83,7 +81,6 @@ class InteractiveLearner:
         self._first_boxes = FirstBoxes(detector.proposer, self._features)
         self._tuner = ThresholdTuner()
         self._labelled: dict[Path, tuple[Sample, int | None]] = {}  # each with what holds for every class, if anything
-        self._embeddings: dict[Path, NDArray[np.floating]] = {}
         self._before_labels: dict[Path, Detections] = {}
         self._proposed: OrderedDict[Path, Detections] = OrderedDict()  # the latest, unscaled
         self._young: list[str] | None = None  # the classes that are matched as templates; None when labels have changed
@@ -91,14 +88,14 @@ class InteractiveLearner:
         self._owed_rounds, self._spare_rounds = 0.0, 0
 
     @default_torch_state()
-    def prepare(self, path: Path) -> None:
-        """Compute the features of an image as a whole."""
+    def prepare(self, path: Path) -> NDArray[np.floating]:
+        """Compute the features of an image as a whole, and return the mean of the last block's."""
         view = self._framing.views(_blank_sample(path))[0]
         features = next(self._features.read([view]))
-        self._embeddings[path] = F.normalize(features[:, :, -1].float().mean(dim=(0, 1)), dim=0).cpu().numpy()
         self._trainer.pca.observe(view.key, features)
         if not self._trainer.round and not self._labelled:
             self._trainer.update_pca()  # now, so that the first box does not wait for it
+        return features[:, :, -1].float().mean(dim=(0, 1)).cpu().numpy()
 
     @default_torch_state()
     def set_labels(self, path: Path, annotation: Annotation | None) -> None:
@@ -219,16 +216,11 @@ class InteractiveLearner:
             found = self._trained.merged_with(path, found, self._trainer.box_counts())
         return found.filter(min_score=MIN_PROPOSAL_SCORE)
 
-    def propose(self, path: Path, cancelled: Callable[[], bool] = lambda: False) -> Proposals | None:
-        """Find the objects in an image, and say how much its labels would teach."""
-        self.prepare(path)
-        try:
-            found = self.detect(path, cancelled)
-        except Cancelled:
-            return None
-        counts = self._trainer.box_counts() + Counter(self._trained.card.counts if self._trained else {})
-        labelled = [self._embeddings[other] for other in self._labelled]
-        return Proposals(found, usefulness(found, counts, self._embeddings[path], labelled))
+    def propose(self, path: Path, cancelled: Callable[[], bool] = lambda: False) -> Detections | None:
+        """As `detect`, or None once `cancelled()`."""
+        with suppress(Cancelled):
+            return self.detect(path, cancelled)
+        return None
 
     def snap(self, path: Path, xyxy: Xyxy) -> Xyxy:
         """Return the detection of any class that best fits a rough box, or the same box if none does."""

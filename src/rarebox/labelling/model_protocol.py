@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rarebox.detections import Detections
 from rarebox.labelling.annotation import Annotation, Xyxy
@@ -21,18 +24,11 @@ class Fit(IntEnum):
     CONVERGED = 2
 
 
-class Proposals(NamedTuple):
-    """What a model makes of one image."""
-
-    detections: Detections  # best first, down to low scores
-    usefulness: float  # how much the image's labels would teach, compared with other images
-
-
 class LabellingModel(Protocol):
     """A model that is called from one thread at a time. An image that cannot be read raises a RareboxError."""
 
-    def prepare(self, path: Path) -> None:
-        """Compute an image's features, which is the slow part of every other call on it."""
+    def prepare(self, path: Path) -> NDArray[np.floating]:
+        """Compute an image's features, which is the slow part of every other call on it, and return its embedding."""
 
     def set_labels(self, path: Path, annotation: Annotation | None) -> None:
         """Replace an image's labels, or remove them."""
@@ -40,8 +36,8 @@ class LabellingModel(Protocol):
     def fit(self, cancelled: Callable[[], bool]) -> Fit:
         """Train for about a second from the present weights, or until `cancelled()`."""
 
-    def propose(self, path: Path, cancelled: Callable[[], bool]) -> Proposals | None:
-        """Find the objects in an image, labelled already or not. A long search returns None once `cancelled()`."""
+    def propose(self, path: Path, cancelled: Callable[[], bool]) -> Detections | None:
+        """Find an image's objects, best first and down to low scores. A long search gives None once `cancelled()`."""
 
     def snap(self, path: Path, xyxy: Xyxy) -> Xyxy:
         """Return a rough box fitted to the object in it, or the same box if no object fits."""

@@ -51,10 +51,11 @@ class Project:
         learner: Callable[[], LabellingModel] | None = None,
     ) -> None:
         self.model = None if model is None else Path(model).expanduser().resolve()
-        model_classes = read_card(self.model).classes if self.model else []
+        card = read_card(self.model) if self.model else None
+        model_classes = card.classes if card else []
         self.store = ProjectStore(images, out, model_classes)
         load = learner or partial(_load_learner, self.store, self.model)
-        self.assistant = Assistant(self.store, load, pretrained=self.model is not None)
+        self.assistant = Assistant(self.store, load, card.counts if card else {})
         self.editor = Editor(self.store, self.assistant.proposed_boxes, model_classes)
         self._ids: dict[Path, str] = {}
         for notice in self.store.notices:
