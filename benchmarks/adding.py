@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from tasks import ACCURACY, Ledger, Task, find_tasks, parser
+from tasks import ACCURACY, Ledger, Task, find_tasks, parser, train_once
 
 import rarebox
 from rarebox.data.dataset import Sample
@@ -85,15 +85,18 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--shots", type=int, default=5)
     arguments.add_argument("--from-three", nargs="*", default=[], metavar="TASK", help="tasks to grow from 3 classes")
+    arguments.add_argument("--base-effort", type=float, default=1.0, help="of the model that is added to")
     arguments.add_argument("--no-suggest", action="store_true")
     arguments.add_argument("--one-by-one", action="store_true", help="also add the classes one at a time")
     options = arguments.parse_args()
     ledger = Ledger(options.out / "adding.jsonl")
     for seed in options.seeds:
         for task in find_tasks(options.tasks):
-            base, shots = options.out / f"{task.name}-fast-0-seed{seed}", task.shots(options.shots, seed)
+            base, shots = (
+                train_once(task, options.out, seed, 0, effort=options.base_effort),
+                task.shots(options.shots, seed),
+            )
             folder = options.out / f"{task.name}-adding-seed{seed}"
-            rarebox.train(task.base, out=base, seed=seed)
             ledger.measure("base.json alone", task, seed, task.score, base)
             at_once = rarebox.add(base, shots, out=folder / "at-once", seed=seed).model
             ledger.measure("added at once", task, seed, task.score, at_once)
@@ -104,7 +107,7 @@ def main() -> None:
                 ledger.measure("suggestions handed back", task, seed, hand_back, task, at_once, shots, folder, seed)
             if task.name in options.from_three:
                 ledger.measure("grown from three classes", task, seed, from_three, task, shots, folder, seed)
-    ledger.show((*ACCURACY, "nF1", "precision", "before"))
+    ledger.show((*ACCURACY, "F1", "best F1", "precision", "before"))
 
 
 if __name__ == "__main__":

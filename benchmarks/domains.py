@@ -1,7 +1,4 @@
-"""The defaults on other kinds of data: a task in grey at 200 pixels, and with ten boxes a class and nothing else.
-
-It also runs on drawn flaws in grey textures, which have no outline for a proposer to go by.
-"""
+"""The defaults on other kinds of data: a task in grey at 200 pixels, and drawn flaws without an outline."""
 
 import random
 from collections.abc import Sequence
@@ -14,12 +11,9 @@ from tasks import ACCURACY, Ledger, Task, find_tasks, parser
 
 import rarebox
 from rarebox.data.dataset import Sample
-from rarebox.data.few_shot import shot_samples
 from rarebox.data.formats import coco
 from rarebox.data.images import open_image
 from rarebox.data.loading.load import load_dataset
-from rarebox.evaluation.metrics import evaluate
-from rarebox.model.serialization import load_detector
 
 SIDE = 200
 FLAWS = ("cracks", "pits", "stain", "scratch", "grain")  # the last two are novel
@@ -50,16 +44,6 @@ def small_and_grey(task: Task, seed: int, folder: Path) -> dict[str, float]:
             samples.append(replace(sample, path=path, size_wh=image.size, boxes=boxes))
         write(folder / source.name, samples)
     return train_and_score(Task(folder), seed)
-
-
-def ten_boxes(task: Task, seed: int, folder: Path) -> dict[str, float]:
-    """Train on ten boxes of every class. Every other object in their images is unmarked."""
-    folder.mkdir(parents=True, exist_ok=True)
-    base = load_dataset(task.base)
-    common = write(folder / f"ten-seed{seed}.json", shot_samples(base.samples, base.classes, 10, seed))
-    rarebox.train(common, task.shots(10, seed), out=(model := folder / f"model-seed{seed}"), seed=seed)
-    scores = evaluate(task.test, task.detect(*load_detector(model)), novel=task.test.classes)["novel"]
-    return {"nAP50": scores["AP50"], "nAP": scores["AP"]}
 
 
 def draw_flaw(kind: str, width: int, height: int, generator: random.Random) -> np.ndarray:
@@ -102,7 +86,7 @@ def textures(seed: int, folder: Path) -> dict[str, float]:
 
 def main() -> None:
     arguments = parser(__doc__)
-    kinds = ["grey", "ten", "textures"]
+    kinds = ["grey", "textures"]
     arguments.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     options = arguments.parse_args()
     ledger, out = Ledger(options.out / "domains.jsonl"), options.out
@@ -110,8 +94,6 @@ def main() -> None:
         for task in find_tasks(options.tasks):
             if "grey" in options.only:
                 ledger.measure("grey, 200 pixels", task, seed, small_and_grey, task, seed, out / f"{task.name}-grey")
-            if "ten" in options.only:
-                ledger.measure("ten boxes a class", task, seed, ten_boxes, task, seed, out / f"{task.name}-ten")
         if "textures" in options.only:
             ledger.measure("drawn flaws", Task(out / "textures"), seed, textures, seed, out / "textures")
     ledger.show(ACCURACY)

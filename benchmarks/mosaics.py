@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from tasks import ACCURACY, Ledger, Task, find_tasks, parser
+from tasks import ACCURACY, Ledger, Task, find_tasks, parser, train_once
 
-import rarebox
+from rarebox.config.model_card import read_card
 from rarebox.data.formats import coco
 from rarebox.data.images import open_image
 from rarebox.data.loading.load import load_dataset
@@ -35,9 +35,8 @@ def write_mosaics(source: Path, target: Path) -> None:
 
 
 def train_and_score(task: Task, seed: int, out: Path) -> dict[str, float]:
-    model = out / f"{task.name}-fast-5-seed{seed}"
-    tile = rarebox.train(task.base, task.shots(5, seed), out=model, seed=seed).card.settings["tile"]
-    return task.score(model) | {"tile": tile}
+    model = train_once(task, out, seed)
+    return task.score(model) | {"tile": read_card(model).settings["tile"]}
 
 
 def main() -> None:
@@ -50,7 +49,7 @@ def main() -> None:
                 write_mosaics(source, large.folder / source.name)
             ledger.measure("single images", task, seed, train_and_score, task, seed, options.out)
             ledger.measure("mosaics", task, seed, train_and_score, large, seed, options.out)
-    ledger.show((*ACCURACY, "tile"))
+    ledger.show((*ACCURACY, "AP50", "tile"))
 
 
 if __name__ == "__main__":

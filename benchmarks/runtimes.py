@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 from onnxruntime.quantization import quant_pre_process, quantize_dynamic
-from tasks import ACCURACY, Ledger, Task, find_tasks, parser
+from tasks import ACCURACY, Ledger, Task, find_tasks, model_folder, parser
 
 import rarebox
 from rarebox.evaluation.evaluator import detect_all
@@ -66,7 +66,7 @@ def main() -> None:
     ledger = Ledger(options.out / "runtimes.jsonl")
     for seed in options.seeds:
         for task in find_tasks(options.tasks):
-            folder = options.models / f"{task.name}-{options.preset}-5-seed{seed}"
+            folder = model_folder(task, options.models, seed, preset=options.preset)
             for runtime in RUNTIMES if has_bf16(choose_device()) else RUNTIMES[1:]:
                 if ledger.get(name := f"{options.preset}, {runtime}", task, seed) is None:
                     ledger.add(name, task, seed, measure(runtime, folder, task, options.out))

@@ -4,16 +4,18 @@ import argparse
 import json
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
+import rarebox
 from rarebox.cli.terminal import show_table
 from rarebox.config.model_card import ModelCard
 from rarebox.config.settings import Settings
 from rarebox.data.dataset import Dataset
 from rarebox.data.loading.load import load_dataset
-from rarebox.data.loading.training_data import load_training_data
 from rarebox.detections import Detections
 from rarebox.evaluation.evaluator import detect_all
 from rarebox.evaluation.matching import f1_curve
@@ -57,7 +59,8 @@ class Task:
 
     def accuracy(self, found: list[Detections]) -> dict[str, float]:
         scores = evaluate(self.test, found, novel=self.novel).to_dict()
-        return {key: scores["base" if key[0] == "b" else "novel"][key[1:]] for key in ACCURACY}
+        by_group = {key: scores["base" if key[0] == "b" else "novel"][key[1:]] for key in ACCURACY}
+        return by_group | {key: scores["all"][key] for key in ("AP50", "AP")}
 
     def f1(self, found: list[Detections], thresholds: dict[str, float]) -> dict[str, float]:
         """Return F1 at the model's thresholds and at the best single one, and their ratio in each group."""
@@ -77,9 +80,8 @@ class Task:
         """Return what `eval` would find, but keep the test images' features, since many models share them."""
         return detect_all(cached_model(card, detector), self.test)
 
-    def train_and_score(self, shots: int, settings: Settings, store: CheckpointStore) -> dict[str, float]:
+    def train_and_score(self, dataset: Dataset, settings: Settings, store: CheckpointStore) -> dict[str, float]:
         """Run the product's stages, continuing from the checkpoints in the store, and score without saving a model."""
-        dataset = load_training_data([self.base, self.shots(shots, settings.seed)], None)
         (card, detector), run = init_model(dataset, settings), Run(settings.seed, choose_device(), store)
         card = init_refiner(card, detector)
         list(run_stages(trainer_for(detector.to(run.device), card, run), dataset, settings))
@@ -92,6 +94,11 @@ class Task:
         found = self.detect(card, detector)
         return self.accuracy(found) | self.f1(found, card.thresholds)
 
+    def score_unrefined(self, model: Path) -> dict[str, float]:
+        card, detector = load_detector(model)
+        card = replace(card, architecture=msgspec.structs.replace(card.architecture, refiner=None))
+        return {f"unrefined {key}": value for key, value in self.accuracy(self.detect(card, detector)).items()}
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
@@ -99,6 +106,18 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     arguments.add_argument("--out", type=Path, required=True, help="keeps models and figures, so that runs continue")
     arguments.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     return arguments
+
+
+def model_folder(task: Task, out: Path, seed: int, shots: int = 5, preset: str = "fast", effort: float = 1.0) -> Path:
+    """Return where the model of base.json and that many shots is. Scripts share it if they have the same --out."""
+    return out / f"{task.name}-{preset}-{effort:g}-{shots}-seed{seed}"
+
+
+def train_once(task: Task, out: Path, seed: int, shots: int = 5, preset: str = "fast", effort: float = 1.0) -> Path:
+    model = model_folder(task, out, seed, shots, preset, effort)
+    data = [task.base, task.shots(shots, seed)] if shots else [task.base]
+    rarebox.train(data, out=model, preset=preset, effort=effort, seed=seed)
+    return model
 
 
 def find_tasks(paths: list[Path]) -> list[Task]:

@@ -12,7 +12,7 @@ import rarebox
 from rarebox.model.serialization import load_detector
 from rarebox.training.frozen.feature_cache import cached_model
 
-VARIANTS = ("shots", "half", "only-10")
+VARIANTS = ("shots", "half")
 
 
 def every_second_box(task: Task, out: Path) -> Path:
@@ -36,7 +36,7 @@ def main() -> None:
     for seed in options.seeds:
         for task in tasks:
             for name in options.only:
-                data = [task.folder / f"only-10-seed{seed}.json" if name == "only-10" else task.shots(5, seed)]
+                data = [task.shots(5, seed)]
                 if name == "half":
                     data.insert(0, every_second_box(task, options.out / f"{task.name}-half.json"))
                 rarebox.train(data, out=(model := options.out / f"{task.name}-{name}-seed{seed}"), seed=seed)

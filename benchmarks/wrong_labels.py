@@ -8,14 +8,14 @@ import random
 from pathlib import Path
 
 import numpy as np
-from tasks import Ledger, Task, find_tasks, parser
+from tasks import Ledger, Task, find_tasks, parser, train_once
 
 import rarebox
 
 SWAPPED = 0.05
 
 
-def measure(task: Task, out: Path, seed: int, retrain: bool) -> dict[str, float]:
+def measure(task: Task, out: Path, seed: int, retrain: bool, effort: float) -> dict[str, float]:
     data, generator = json.loads(task.base.read_text()), random.Random(seed)
     paths = {image["id"]: str(task.folder.resolve() / image["file_name"]) for image in data["images"]}
     classes = sorted({box["category_id"] for box in data["annotations"]})
@@ -24,8 +24,10 @@ def measure(task: Task, out: Path, seed: int, retrain: bool) -> dict[str, float]
         box["category_id"] = generator.choice([other for other in classes if other != box["category_id"]])
     data["images"] = [image | {"file_name": paths[image["id"]]} for image in data["images"]]
     (source := out / f"{task.name}-swapped-seed{seed}.json").write_text(json.dumps(data))
-    model = source.with_suffix("") if retrain else out / f"{task.name}-fast-5-seed{seed}"
-    rarebox.train(source if retrain else task.base, task.shots(5, seed), out=model, seed=seed)
+    if retrain:
+        model = rarebox.train(source, task.shots(5, seed), out=source.with_suffix(""), effort=effort, seed=seed).path
+    else:
+        model = train_once(task, out, seed, effort=effort)
     top = [one for one in rarebox.check(source, model=model).findings[: len(swapped)] if one.kind == "wrong-class"]
     found = sum(
         any(
@@ -39,6 +41,7 @@ def measure(task: Task, out: Path, seed: int, retrain: bool) -> dict[str, float]
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--retrain", action="store_true")
+    arguments.add_argument("--effort", type=float, default=1.0)
     options = arguments.parse_args()
     ledger, name = (
         Ledger(options.out / "wrong_labels.jsonl"),
@@ -46,7 +49,7 @@ def main() -> None:
     )
     for seed in options.seeds:
         for task in find_tasks(options.tasks):
-            ledger.measure(name, task, seed, measure, task, options.out, seed, options.retrain)
+            ledger.measure(name, task, seed, measure, task, options.out, seed, options.retrain, options.effort)
     ledger.show(("swapped", "precision"))
 
 

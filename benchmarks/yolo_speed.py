@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from tasks import Ledger, find_tasks, parser
+from tasks import Ledger, find_tasks, model_folder, parser
 
 import rarebox
 from rarebox.inference.onnx_backend import session_options
@@ -79,7 +79,7 @@ def main() -> None:
         if ledger.get(YOLOS[-1] + setting, task, seed):
             continue
         os.environ["OMP_NUM_THREADS"] = str(threads)
-        folders = {preset: options.models / f"{task.name}-{preset}-5-seed{seed}" for preset in options.presets}
+        folders = {preset: model_folder(task, options.models, seed, preset=preset) for preset in options.presets}
         contestants = {preset: ours(folder, runtime, options.out) for preset, folder in folders.items()}
         contestants |= {name: yolo(name, runtime, options.out) for name in YOLOS}
         torch.set_num_threads(threads)

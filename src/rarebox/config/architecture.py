@@ -10,10 +10,12 @@ class RefinerArchitecture(Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     """The small CNN that tightens each detection's box from a crop of the image."""
 
     network: str = "resnet18"  # the timm architecture of which it has the first two stages
+    blocks: int = 1  # that it keeps of each of those stages
     crop_side: int = 64  # in pixels
     context: float = 1.5  # of a box's sides: what a crop shows
     dim: int = 48
     prior_sigma: float = 0.12  # of a side's place, in box sizes
+    halved_shift: float = 0.01  # in box sizes. Smaller shifts are mostly noise, and shrink even more.
     min_score: float = 0.05  # from which a detection is refined
 
 
@@ -41,6 +43,7 @@ class ViTArchitecture(_Shared, frozen=True, kw_only=True, tag="vit"):
     vote_iou: float = 0.6  # from which two boxes of the proposer are one object
     min_proposals: int = 100  # a crowded image gets more
     core_scale: float = 0.7  # of a box's sides: the part whose features describe it
+    centre_share: float = 0.5  # of that description: the feature at the box's very centre, which keeps fine detail
     context_scale: float = 1.5  # of a box's sides: the surroundings with which it is contrasted
     roi_dim: int = 512  # of the pooled features after whitening
     head_dim: int = 256

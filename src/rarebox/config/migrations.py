@@ -23,7 +23,7 @@ _VIT_1 = {
     **{"family": "vit", "block_quarters": [1, 2, 3, 4], "patch_norm": False, "token_dim": 384, "proposer_dim": 96},
     **{"cell_dim": 32, "dilations": [1, 2, 4, 1], "min_peaks": 300, "min_voters": 1500, "vote_iou": 0.6},
     **{"min_proposals": 100, "core_scale": 0.7, "context_scale": 1.5, "roi_dim": 512, "head_dim": 256},
-    "containment_penalty": 0.55,
+    **{"centre_share": 0.0, "containment_penalty": 0.55},
 }
 _RCNN_1 = {
     **{"family": "rcnn", "fpn_channels": 256, "anchor_side": 8, "anchor_ratios": [0.5, 1.0, 2.0]},

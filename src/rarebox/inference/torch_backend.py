@@ -13,7 +13,7 @@ from rarebox.config.model_card import ModelCard
 from rarebox.config.presets import PRESETS
 from rarebox.inference.predictor import Model
 from rarebox.inference.refining import Refiner
-from rarebox.model.cuda_graphs import Graphed
+from rarebox.model.cuda_graphs import Graphed, uses_graphs
 from rarebox.model.detector import Detector
 from rarebox.model.device import choose_device, default_torch_state
 
@@ -29,7 +29,7 @@ def _call(network: Callable[..., T], device: torch.device, *arrays: np.ndarray) 
 
 
 def _as_refiner(network: nn.Module, device: torch.device) -> Refiner:
-    graphed, multiple = Graphed(network), CUDA_CROP_MULTIPLE if device.type == "cuda" else 1
+    graphed, multiple = Graphed(network), CUDA_CROP_MULTIPLE if uses_graphs(device) else 1
 
     def refine(crops: NDArray[np.uint8], classes: NDArray[np.int64]) -> np.ndarray:
         rows = np.arange(math.ceil(len(crops) / multiple) * multiple) % len(crops)

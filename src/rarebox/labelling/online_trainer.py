@@ -22,7 +22,7 @@ from rarebox.labelling.online_pca import OnlinePCA
 from rarebox.labelling.token_crops import random_crop
 from rarebox.model.build import ViTDetector
 from rarebox.model.nms import PaddedDetections, batched_nms, top_candidates
-from rarebox.model.vit.roi_pool import mean_weights
+from rarebox.model.vit.roi_pool import CENTRE_SCALE, mean_weights
 from rarebox.training.augment.views import COMPLETE, TargetEncoder, Targets, View
 from rarebox.training.engine.loop import Schedule, fit
 from rarebox.training.engine.run import Run
@@ -35,7 +35,6 @@ from rarebox.training.roi.table import NOT_REJECTED, RoITable, label_rois
 
 PROPOSER_STEPS, PROPOSER_BATCH, PROPOSER_LR = 20, 2, 4e-3
 EMA_SHARE, EMA_STEPS = 0.1, 40  # the average spans that share of the steps so far, up to that many
-CENTRE_SCALE = 0.1  # of a box's sides
 CHANGED_SHARE = 0.25  # of the proposer's crops
 NEW_ROI_VIEWS, REFRESHED_ROI_VIEWS = 16, 1  # whose RoIs are pooled in one round, at most
 POOLED_PROPOSALS, POOLED_OBJECTNESS = 10, 0.1  # a view, and two more for each object in it

@@ -29,6 +29,11 @@ _lock = threading.RLock()
 _excesses: ContextVar[list[Tensor] | None] = ContextVar("excesses", default=None)
 
 
+def uses_graphs(device: torch.device) -> bool:
+    """Say whether functions are replayed on that device. Callers then pad their inputs to a few shapes."""
+    return device.type == "cuda" and os.environ.get("RAREBOX_CUDA_GRAPHS") == "1"
+
+
 def read_count(count: Tensor, usual: int) -> int:
     """Return the value of a tensor that says how many rows the next operation needs. More rows must do no harm.
 
@@ -124,9 +129,9 @@ class Graphed(Generic[T]):
         self.graphs: dict[tuple, _Graph[T]] = {}
 
     def __call__(self, *arguments: Any) -> T:
-        leaves = tree_leaves(arguments) if os.environ.get("RAREBOX_CUDA_GRAPHS") == "1" else []
+        leaves = tree_leaves(arguments)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if not tensors or not all(tensor.is_cuda for tensor in tensors):
+        if not tensors or not all(uses_graphs(tensor.device) for tensor in tensors):
             return self.function(*arguments)
         key = tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
         if key in self.graphs and (outputs := self.graphs[key].replay(tensors)) is not None:

@@ -21,7 +21,7 @@ LOGIT_GAIN = 8.0  # a side's evidence is a mean over a whole column or row, whic
 
 
 class BoxRefiner(nn.Module):
-    """The stem and first two stages of a ResNet, a top-down merge, and two residual convolutions.
+    """A ResNet's stem and the first blocks of two stages, a top-down merge, and two residual convolutions.
 
     All classes share these. Each class adds its own weights to the last linear layer, which is all that `add` trains.
     """
@@ -34,7 +34,9 @@ class BoxRefiner(nn.Module):
             )
         self.spec, self.normalise, dim, cells = spec, Normalise(description), spec.dim, spec.crop_side // STRIDE
         self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
-        self.stages = nn.ModuleList(resnet.get_submodule(name) for name in ("layer1", "layer2"))
+        self.stages = nn.ModuleList(
+            cast(nn.Sequential, stage)[: spec.blocks] for stage in (resnet.layer1, resnet.layer2)
+        )
         widths = [cast(int, stage["num_chs"]) for stage in resnet.feature_info[-4:-2]]
         self.laterals = nn.ModuleList(nn.Sequential(nn.BatchNorm2d(n), nn.Conv2d(n, dim, 1)) for n in widths)
         self.positions = nn.Parameter(0.3 * torch.randn(1, dim, cells, cells))
@@ -60,6 +62,11 @@ class BoxRefiner(nn.Module):
         return torch.stack([maps.mean(dim=2), maps.mean(dim=3)] * 2, dim=1).transpose(2, 3)
 
     def forward(self, crops: Tensor, classes: Tensor) -> Tensor:
+        """Return `shifts` with the small ones shrunk, so that a box which is tight already stays so."""
+        shifts = self.shifts(crops, classes)
+        return shifts * shifts.abs() / (shifts.abs() + self.spec.halved_shift)
+
+    def shifts(self, crops: Tensor, classes: Tensor) -> Tensor:
         """Return the (N, 4) shifts of the sides, in box sizes, for (N, S, S, 3) pixels. Without evidence they are 0."""
         profiles, weights = (
             self._profiles(crops),

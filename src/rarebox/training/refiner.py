@@ -129,7 +129,7 @@ class RefinerCriterion(nn.Module):
         crops = (batch.crops.float() - GREY) * (1 + contrast + tint / 4) + GREY * (1 + brightness / 2)
         own = self.refiner.class_sides.index_select(1, batch.labels)
         return {
-            "sides": (self.refiner(crops, batch.labels) - batch.shifts).abs().mean(),
+            "sides": (self.refiner.shifts(crops, batch.labels) - batch.shifts).abs().mean(),
             "class weights": CLASS_DECAY * own.square().sum(dim=(0, 2)).mean(),
         }
 

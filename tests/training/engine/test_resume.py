@@ -15,6 +15,7 @@ from rarebox import RareboxError
 from rarebox.model import tensor_file
 from rarebox.training.engine import loop
 from rarebox.training.frozen import dense_loss
+from rarebox.training.refiner import RefinerCriterion
 
 # The real command, with a checkpoint at every record and steps slow enough to be killed between.
 SLOWED = """
@@ -63,6 +64,24 @@ def test_a_run_interrupted_in_every_stage_ends_as_an_unbroken_one(tmp_path, scen
     assert len(set(logged)) == len(logged)
 
 
+def test_a_run_interrupted_in_the_refiner_ends_as_an_unbroken_one(tmp_path, scenes, tiny, monkeypatch):
+    options, forward, calls = tiny | {"refiner": "auto", "effort": 0.02}, RefinerCriterion.forward, iter(range(4))
+    rarebox.train(scenes.shots, out=tmp_path / "unbroken", **options)
+
+    def interrupted(*arguments):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return forward(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+        patch.setattr(RefinerCriterion, "forward", interrupted)
+        rarebox.train(scenes.shots, out=tmp_path / "m", **options)
+    assert tensor_file.read_tensors(tmp_path / "m/unfinished/refiner.safetensors")["step"] == 3
+    rarebox.train(scenes.shots, out=tmp_path / "m", **options)
+    assert same_files(tmp_path / "m", tmp_path / "unbroken")
+
+
 def test_a_full_disk_leaves_the_last_good_state(tmp_path, scenes, tiny, tiny_model, monkeypatch):
     save = tensor_file.save_file
 
@@ -98,7 +117,7 @@ def test_two_processes_survive_a_killed_rank_and_match_one(tmp_path, scenes, pre
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    options = [f"--{name.replace('_', '-')}={value}" for name, value in pretrained.items()]
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in pretrained.items() if name != "refiner"]
     command = ["train", scenes.base, scenes.shots, "--out", tmp_path / "m", "--val", scenes.test, *options]
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
@@ -115,6 +134,6 @@ def test_two_processes_survive_a_killed_rank_and_match_one(tmp_path, scenes, pre
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("prior: continuing after step") == 1
     two, one = (rarebox.eval(model, scenes.test)["all"] for model in (tmp_path / "m", good_model))
-    assert two["AP50"] == pytest.approx(one["AP50"], abs=4) and two["AP"] == pytest.approx(one["AP"], abs=8)
+    assert two["AP50"] == pytest.approx(one["AP50"], abs=4) and two["AP"] > one["AP"]  # by its refiner
     sharded = json.loads((tmp_path / "m/log.jsonl").read_text().splitlines()[-1])["val"]["all"]
     assert sharded == pytest.approx({key: two[key] for key in sharded}, abs=0.5)

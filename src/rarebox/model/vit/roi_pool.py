@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from rarebox.config.architecture import ViTArchitecture
 from rarebox.model.vit.projection import FixedProjection
 
+CENTRE_SCALE = 0.1  # of a box's sides
+
 
 def _along(low: Tensor, high: Tensor, count: int) -> Tensor:
     """Return (B, K, count) weights that average a linearly interpolated row of patches from low to high."""
@@ -29,7 +31,7 @@ def mean_weights(boxes: Tensor, grid: torch.Size, scale: float) -> Tensor:
 
 
 class MeanRoIPooler(nn.Module):
-    """Pools the mean of a box's core in each block but the first, and the box's contrast with its surroundings."""
+    """Pools a box's core and centre in each block but the first, and the box's contrast with its surroundings."""
 
     def __init__(self, feature_dim: int, patch: int, spec: ViTArchitecture) -> None:
         super().__init__()
@@ -39,7 +41,8 @@ class MeanRoIPooler(nn.Module):
     def means(self, features: Tensor, boxes: Tensor) -> Tensor:
         """Return (B, K, L × D) for (B, h, w, L, D) features and (B, K, 4) boxes."""
         grid, boxes, flat = features.shape[1:3], boxes / self.patch, features.float().flatten(1, 2)
-        core = mean_weights(boxes, grid, self.spec.core_scale) @ flat[:, :, 1:].flatten(2)
+        in_core, at_centre = (mean_weights(boxes, grid, scale) for scale in (self.spec.core_scale, CENTRE_SCALE))
+        core = (in_core + self.spec.centre_share * (at_centre - in_core)) @ flat[:, :, 1:].flatten(2)
         context = mean_weights(boxes, grid, self.spec.context_scale)
         contrast = (context - mean_weights(boxes, grid, 1.0)) @ flat[:, :, -1]
         return torch.cat([core, contrast], dim=-1)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from rarebox.errors import RareboxError
-from rarebox.model.cuda_graphs import Graphed
+from rarebox.model.cuda_graphs import Graphed, uses_graphs
 from rarebox.progress import log, track
 from rarebox.training.engine import distributed
 from rarebox.training.engine.run import Run, seed_of
@@ -101,7 +101,7 @@ def _step_function(
             optimiser.step()
         return losses
 
-    if run.device.type != "cuda" or distributed.world_size() > 1:
+    if not uses_graphs(run.device) or distributed.world_size() > 1:
         return step
     graphed = Graphed(step, run.generator)
 

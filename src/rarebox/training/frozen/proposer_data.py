@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rarebox.data.sampling import endless_indices
 from rarebox.model.box_ops import area
+from rarebox.model.cuda_graphs import uses_graphs
 from rarebox.model.vit.dense_proposer import DenseProposer
 from rarebox.prefetch import batched
 from rarebox.training.engine import distributed
@@ -123,7 +124,7 @@ class ProposerData:
         # A CUDA graph replays one shape, and on a GPU padding costs next to nothing.
         sizes_wh = np.array([self.views.views[index].size_wh for index in self.indices])
         width, height = (sizes_wh.max(axis=0) // self.views.features.backbone.patch).tolist()
-        min_hw = (height, width) if self.views.run.device.type == "cuda" else (0, 0)
+        min_hw = (height, width) if uses_graphs(self.views.run.device) else (0, 0)
         with SpillBuffer(self.views.run.device) as targets:
             for batch in places:
                 for place in batch:

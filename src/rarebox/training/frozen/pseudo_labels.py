@@ -18,11 +18,14 @@ from rarebox.model.box_ops import pairwise_ioa
 from rarebox.model.build import ViTDetector
 from rarebox.model.cuda_graphs import Graphed
 from rarebox.model.detector import Detector
+from rarebox.model.roi_head import RoIHead
 from rarebox.model.vit.dense_proposer import DenseProposer
+from rarebox.model.vit.roi_pool import MeanRoIPooler
 from rarebox.training.augment.views import COMPLETE, PRESUMED, Targets, image_id
 from rarebox.training.engine import distributed
 from rarebox.training.engine.checkpoints import MemoryStore
 from rarebox.training.frozen.extract_rois import extract_rois
+from rarebox.training.frozen.spill_buffer import SpillBuffer
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.roi.cross_fit import quick_head, split_by_image
 from rarebox.training.roi.table import FAR_IOA, FAR_IOU, NOT_REJECTED, RoITable, best_match, largest_ioa
@@ -52,25 +55,25 @@ class PseudoLabels(NamedTuple):
     found_ratio: Tensor  # (C,) see `Completeness`
 
 
-def _teachers(detector: ViTDetector, views: ViewDataset, effort: float) -> tuple[list[ViTDetector], RoITable]:
-    """Return the detector with each of two quick heads, trained on different images, and the labelled RoIs.
+def _teachers(
+    detector: ViTDetector, views: ViewDataset, effort: float
+) -> tuple[MeanRoIPooler, list[RoIHead], RoITable]:
+    """Return a fitted pooler, two quick heads on it that are trained on different images, and the labelled RoIs.
 
     For these heads all that is unmarked is background. An unmarked object then scores as a marked one does with the
     head that has not seen it (Elkan and Noto, 2008), while mere look-alikes score low with both.
     """
     pooler, counts = copy.deepcopy(detector.pooler), views.encoder.box_counts
     some = views.select(views.subsample(range(len(views.views)), max(TEACHER_VIEWS, 4 * len(counts))))
-    parts, unsaved = (
-        (detector.backbone, detector.proposer, pooler),
-        replace(some, run=replace(some.run, store=MemoryStore())),
-    )
-    table = extract_rois("pseudo-labels", Detector(*parts, detector.head, detector.postprocess), unsaved).reliable()
+    pooling = Detector(detector.backbone, detector.proposer, pooler, detector.head, detector.postprocess)
+    table = extract_rois("pseudo-labels", pooling, replace(some, run=replace(some.run, store=MemoryStore()))).reliable()
     as_complete = replace(some.completeness, marking=torch.full_like(some.completeness.marking, COMPLETE))
     heads = [
         quick_head(table[half], as_complete, TEACHER_EFFORT * effort, views.run)
         for half in split_by_image(table, counts)
     ]
-    return [Detector(*parts, head, detector.postprocess) for head in heads], table[table.gt_iou > 0.999].to("cpu")
+    objects = table[table.gt_iou > 0.999].to("cpu")
+    return pooler, heads, replace(objects, features=objects.features.float())
 
 
 def prototype_similarities(pooled: Tensor, marked: Tensor, objects: RoITable, images: Tensor, counts: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ def prototype_similarities(pooled: Tensor, marked: Tensor, objects: RoITable, im
 
     Of a class that is marked nowhere else, it is the mean of the other objects here. `marked` holds classes, or -1.
     """
-    others, features = ~torch.isin(objects.image, images), objects.features.float()
+    others, features = ~torch.isin(objects.image, images), objects.features
     means = class_means(features[others], objects.labels[others], len(counts))
     similarities = cosines(pooled, means)
     for index in (~means.any(dim=1) & (counts >= MIN_PROTOTYPE_BOXES)).nonzero()[:, 0].tolist():
@@ -142,25 +145,29 @@ def choose_pseudo_labels(rows: Tensor, marking: Tensor, box_counts: Tensor) -> P
 
 
 def find_pseudo_labels(
-    detector: ViTDetector, networks: list[DenseProposer], views: ViewDataset, indices: list[int], effort: float
+    detector: ViTDetector,
+    networks: list[DenseProposer],
+    views: ViewDataset,
+    indices: list[int],
+    tokens: SpillBuffer,
+    effort: float,
 ) -> PseudoLabels:
-    """Search those views with the proposals of all the `networks`, and return what all processes found."""
-    (teachers, objects), rows = _teachers(detector, views, effort), []
-    rarities, pooler = torch.tensor([*views.encoder.rarity.values()]), teachers[0].pooler
+    """Search those views, whose `tokens` are given, with all the `networks`, and return what all processes found."""
+    (pooler, heads, objects), rows = _teachers(detector, views, effort), []
+    rarities = torch.tensor([*views.encoder.rarity.values()])
 
     @Graphed
-    def propose(features: Tensor) -> list[Tensor]:
-        tokens = detector.proposer.tokens(features)
-        decoded = [network.decode(network(tokens), detector.postprocess.proposals) for network in networks]
+    def propose(own: Tensor) -> list[Tensor]:
+        decoded = [network.decode(network(own[None].float()), detector.postprocess.proposals) for network in networks]
         return [torch.cat(parts, dim=1)[0] for parts in zip(*decoded, strict=True)]
 
-    for index, features in views.iter_features(indices, "Looking for unmarked objects"):
-        view, features = views.views[index], features[None].float()
+    for place, (index, features) in enumerate(views.iter_features(indices, "Looking for unmarked objects")):
+        view = views.views[index]
         with torch.no_grad():
-            boxes, objectness = (part.cpu() for part in propose(features))
+            boxes, objectness = (part.cpu() for part in propose(tokens[place]["tokens"]))
             boxes, objectness = boxes[objectness > MIN_OBJECTNESS], objectness[objectness > MIN_OBJECTNESS]
-            pooled = pooler(features, boxes[None].to(features.device))[0]
-            by_head = torch.stack([one.head.probabilities(one.head(pooled).logits) for one in teachers]).cpu()
+            pooled = pooler(features[None], boxes[None].to(features.device))[0]
+            by_head = torch.stack([head.probabilities(head(pooled).logits) for head in heads]).cpu()
         targets, images = views.encoder(view), torch.tensor([image_id(crop.sample) for crop in view.crops])
         marked = best_match(boxes, targets.boxes, targets.labels, -1)[2]
         similarities = prototype_similarities(pooled.cpu(), marked, objects, images, views.encoder.box_counts)

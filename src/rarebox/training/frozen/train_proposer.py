@@ -87,9 +87,8 @@ def train_proposer(
                 yield from data.batches(first_round, completeness.before_search(), 1 + RARE_EMPHASIS * rarities)
                 if not evidence:
                     networks = [network, *_specialists(network, data, rarities, schedule)]
-                    evidence.update(
-                        find_pseudo_labels(detector, networks, views, data.indices, teacher_effort)._asdict()
-                    )
+                    found = find_pseudo_labels(detector, networks, views, data.indices, data.tokens, teacher_effort)
+                    evidence.update(found._asdict())
                     run.store.save(key, evidence)
                 completeness, pseudo = (
                     replace(completeness, found_ratio=evidence["found_ratio"]),
