@@ -10,6 +10,7 @@ from torch import nn
 from rarebox.config.architecture import Architecture, RCNNArchitecture, RefinerArchitecture, ViTArchitecture
 from rarebox.config.model_card import ModelCard
 from rarebox.config.settings import ResolvedSettings
+from rarebox.model.allocator import reuse_freed_memory
 from rarebox.model.detector import Detector
 from rarebox.model.incremental_head import IncrementalHead
 from rarebox.model.nms import PostprocessConfig
@@ -77,6 +78,7 @@ _BUILDERS: dict[type, tuple[Callable, Callable]] = {
 
 def build_backbone(spec: Architecture, description: dict[str, Any], weights: Path | None) -> Any:
     """Return the `Backbone` that `describe_backbone` described, with random weights if none are given."""
+    reuse_freed_memory()
     return _BUILDERS[type(spec)][0](spec, description, weights)
 
 

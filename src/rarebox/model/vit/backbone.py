@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from rarebox.config.architecture import ViTArchitecture
 from rarebox.errors import RareboxError
+from rarebox.model.allocator import MAX_REUSED_BYTES
 from rarebox.model.device import has_slow_fused_attention, mixed_precision
 from rarebox.model.pretrained import Normalise
-
-MAX_UNFUSED_PATCHES = 2048  # unfused attention takes memory by the square of the patches
 
 
 class FrozenViT(nn.Module):
@@ -37,8 +36,10 @@ class FrozenViT(nn.Module):
     def _choose_attention(self, pixels: Tensor) -> None:
         if has_slow_fused_attention():
             mixed = pixels.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+            tokens = pixels.shape[1:3].numel() // self.patch**2 + self.network.num_prefix_tokens
             for block in self.network.blocks:
-                block.attn.fused_attn = not mixed or pixels.shape[:3].numel() > MAX_UNFUSED_PATCHES * self.patch**2
+                unfused_bytes = len(pixels) * block.attn.num_heads * tokens**2 * torch.bfloat16.itemsize
+                block.attn.fused_attn = not mixed or unfused_bytes >= MAX_REUSED_BYTES
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Return (B, h, w, L, D) features of (B, H, W, 3) pixels, whose sides are multiples of the patch size."""
