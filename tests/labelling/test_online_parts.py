@@ -121,6 +121,12 @@ def test_a_scene_without_labels_is_more_useful_than_an_outlier_or_a_labelled_sce
     assert values[0] < values[4] < values[5]
 
 
+def test_a_new_scene_comes_before_a_crowd_of_a_class_once_that_has_many_boxes():
+    known, new = np.eye(2)
+    expected, embeddings = [{"fish": 30.0}, {}, {}, {}], np.array([known, known, new, new])
+    assert [usefulness(expected, {"fish": n}, embeddings, known[None]).argmax() for n in (5, 200)] == [0, 2]
+
+
 def test_small_boxes_in_large_images_bring_tiles_and_large_ones_end_them(tmp_path):
     def labelled(side):
         return [

@@ -11,6 +11,7 @@ from rarebox.detections import Detections
 
 MIN_SCORE = 0.35
 MAX_COVERED = 256  # images that stand for the whole folder
+BOXES_WEIGHT = 3.0  # against the largest gain in coverage
 
 
 def expected_boxes(found: Detections) -> dict[str, float]:
@@ -38,14 +39,10 @@ def usefulness(
 ) -> NDArray[np.floating]:
     """Return (N,) values of images with those `expected_boxes` and (N, D) embeddings, given the labelled ones'.
 
-    Two gains count equally. One is in the square root of each class's boxes, which favours many objects and rare
-    ones. The other is in coverage, which favours a typical image of a scene that has no labels yet, and so finds new
-    classes.
+    One gain is in coverage, which favours a typical image of a scene that has no labels yet, and so finds new classes.
+    The other is in the logarithm of each class's boxes. It fades as the known classes fill up: if it did not, their
+    crowded images would always come first, and other classes would never be found.
     """
-    roots = {name: math.sqrt(count + 1) for name, count in box_counts.items()}
-    boxes = [
-        sum(math.hypot(roots.get(name, 1), more**0.5) - roots.get(name, 1) for name, more in own.items())
-        for own in expected
-    ]
-    gains = np.array([boxes, _coverage_gains(embeddings, labelled)])
-    return (gains / (gains.mean(axis=1, keepdims=True) + 1e-9)).sum(axis=0)
+    boxes = [sum(math.log1p(more / (box_counts.get(name, 0) + 1)) for name, more in own.items()) for own in expected]
+    coverage = _coverage_gains(embeddings, labelled)
+    return coverage / (coverage.max() + 1e-9) + BOXES_WEIGHT * np.array(boxes)
