@@ -36,7 +36,7 @@ PRESETS: dict[str, Preset] = {
         steps=500,
         refiner=RefinerArchitecture(),
         refiner_steps=300,
-        patch_budget=(350, 350),
+        patch_budget=(300, 480),
         tile_limit_scale=0.6,
     ),
     "fast": Preset(

@@ -1,7 +1,7 @@
 """Ranks likely mistakes in labels: wrong classes, missing boxes and loose boxes. G: boxes. C: the model's classes.
 
-A model may have learned a wrong class by heart from these very labels. So each box's class is also predicted by the
-nearest class mean, leaving out the box's own image. On an image that the model has trained on, that alone counts.
+A model may have learned a wrong class by heart from these very labels. So each box's class is also predicted by ridge
+regression, leaving out the box's own image. On an image that the model has trained on, that alone counts.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,10 @@ from rarebox.training.frozen.feature_cache import DiskFeatureCache
 from rarebox.training.roi.table import FAR_IOA, FAR_IOU, largest_ioa
 
 LOOSE_IOU = 0.55
-TEMPERATURE = 0.15
+RIDGE, TEMPERATURE = 5.0, 0.2
+BALANCE = 0.75  # of the classes' weights: 0 weighs every box alike, and 1 every class
+MIN_MARGIN = 1 / 3  # of a wrong class: the other is twice as likely
+DOUBTFUL_BOXES = 2  # a class with so few other boxes is so poorly known that findings against it count half
 # A missing or loose box is only as sure as one detection, so those rank below a class that is clearly wrong.
 MISSING_WEIGHT, LOOSE_WEIGHT = 0.5, 0.5
 
@@ -42,17 +45,17 @@ class _Boxes(NamedTuple):
 
 
 def held_out_probabilities(embeddings: Tensor, labels: Tensor, images: Tensor, classes: int) -> Tensor:
-    """Return (G, C) probabilities with equal priors. Each row's class means leave out that row's image."""
-    x, members = F.normalize(embeddings - embeddings.mean(dim=0)), F.one_hot(labels, classes).float()
-    sums, counts, logits = members.T @ x, members.sum(dim=0), torch.zeros_like(members)
-    for image in images.unique():
-        own = images == image
-        others = counts - members[own].sum(dim=0)
-        means = (sums - members[own].T @ x[own]) / others.clamp(min=1)[:, None]
-        similarity = F.normalize(x[own]) @ F.normalize(means).T
+    """Return (G, C) probabilities, each row's from a regression that leaves out that row's image."""
+    x = F.pad(F.normalize(embeddings - embeddings.mean(dim=0)), (0, 1), value=1.0)
+    members = F.one_hot(labels, classes).float()
+    counts, outputs = members.sum(dim=0), torch.zeros_like(members)
+    weighted = x.T * (counts[labels] / counts[counts > 0].mean()) ** -BALANCE
+    gram, moments = weighted @ x + RIDGE * torch.eye(len(weighted)), weighted @ members
+    for own in images.argsort().split(images.unique(return_counts=True)[1].tolist()):
+        solution = torch.linalg.solve(gram - weighted[:, own] @ x[own], moments - weighted[:, own] @ members[own])
         # A class that only this image has cannot be judged, so its own boxes pass.
-        logits[own] = torch.where(others > 0, similarity, 2 * members[own] - 1)
-    return (logits / TEMPERATURE).softmax(dim=1)
+        outputs[own] = torch.where(counts > members[own].sum(dim=0), x[own] @ solution, 2 * members[own] - 1)
+    return (outputs / TEMPERATURE).softmax(dim=1)
 
 
 def _on_image(box: Tensor, view: View) -> list[float]:
@@ -129,11 +132,11 @@ def audit_labels(model: Path, dataset: Dataset) -> list[Finding]:
         by_model = given.scores / given.scores.sum(dim=1, keepdim=True).clamp(min=0.3)
         probabilities = torch.where(given.was_seen[:, None], probabilities, (probabilities + by_model) / 2)
         (best, likelier), own = probabilities.max(dim=1), probabilities.gather(1, given.labels[:, None])[:, 0]
-        for row in (best > 2 * own).nonzero()[:, 0].tolist():
+        others = torch.bincount(given.labels)[given.labels] - 1
+        margins = (best - own) / (best + own) * others / (others + DOUBTFUL_BOXES)
+        for row in (margins > MIN_MARGIN).nonzero()[:, 0].tolist():
             (path, box), names = places[row], [card.classes[labels[row]] for labels in (given.labels, likelier)]
-            findings.append(
-                Finding("wrong-class", path, names[0], box, names[1], box, float((best - own)[row] / (best + own)[row]))
-            )
+            findings.append(Finding("wrong-class", path, names[0], box, names[1], box, float(margins[row])))
     # Tiles overlap, so one box may be in several.
     distinct = {(f.kind, f.image, str(f.box or f.suggested_box)): f for f in sorted(findings, key=lambda f: f.score)}
     return sorted(distinct.values(), key=lambda finding: -finding.score)

@@ -32,6 +32,7 @@ from rarebox.training.refiner import init_refiner, train_refiner
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
 from rarebox.training.roi.label_store import LabelStore
 from rarebox.training.roi.replay import ReplayBuffer, for_replay
+from rarebox.training.roi.train_head import quick_stage_effort
 from rarebox.training.subsets import novel_classes, subset
 from rarebox.training.trainer import Trainer, trainer_for
 from rarebox.training.validation import validate
@@ -108,11 +109,8 @@ def train_model(
             rois = trainer.extract_rois(dataset)
             # With the paper preset each view costs a pass of the network, and only a rare class is likely to be lost.
             checked = [name for name, count in card.counts.items() if trainer.views or rarity(count)]
-            estimates = (
-                cross_validate(rois.reliable(), rois.completeness, min(1.0, settings.effort), run)
-                if trainer.views
-                else {}
-            )
+            effort = min(1.0, quick_stage_effort(settings.effort))
+            estimates = cross_validate(rois.reliable(), rois.completeness, effort, run) if trainer.views else {}
             card = calibrated(card, detector, dataset, trainer.views, checked, estimates)
             if detector.refiner:
                 train_refiner(detector.refiner, card, dataset.samples, run)

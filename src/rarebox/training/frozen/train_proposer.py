@@ -24,6 +24,7 @@ from rarebox.training.frozen.dense_loss import ProposerBatch, ProposerCriterion
 from rarebox.training.frozen.proposer_data import ProposerData
 from rarebox.training.frozen.pseudo_labels import PseudoLabels, find_pseudo_labels
 from rarebox.training.frozen.view_dataset import ViewDataset
+from rarebox.training.roi.train_head import quick_stage_effort
 
 PROPOSER_WEIGHT_DECAY = 0.1
 FIRST_ROUND = 0.3  # of the steps
@@ -69,11 +70,12 @@ def train_proposer(
     views: ViewDataset,
     schedule: Schedule,
     batch_size: int,
-    teacher_effort: float | None,
+    effort: float | None,
 ) -> ViewDataset:
     """Train those parameters of `network` that require gradients. It is the detector's proposer or its novel one.
 
-    Return the views with the evidence of their completeness. Without `teacher_effort` there is no self-training.
+    Return the views with the evidence of their completeness. `effort` is that of the schedule, or None for no
+    self-training.
     """
     run, key, rarities = views.run, f"{name} pseudo-labels", torch.tensor([*views.encoder.rarity.values()])
     evidence = run.store.load(key) or {}
@@ -82,12 +84,14 @@ def train_proposer(
         with ProposerData.open(views, detector.proposer) as data:
             places = data.draw(views.repeats[data.indices], batch_size, seed_of(run.seed, name, distributed.rank()))
             places, completeness, pseudo = islice(places, first, None), views.completeness, None
-            if teacher_effort:
+            if effort:
                 first_round = islice(places, max(0, round(FIRST_ROUND * schedule.steps) - first))
                 yield from data.batches(first_round, completeness.before_search(), 1 + RARE_EMPHASIS * rarities)
                 if not evidence:
-                    networks = [network, *_specialists(network, data, rarities, schedule)]
-                    found = find_pseudo_labels(detector, networks, views, data.indices, data.tokens, teacher_effort)
+                    quick = quick_stage_effort(effort)
+                    unshortened = replace(schedule, steps=round(schedule.steps * quick / effort))
+                    networks = [network, *_specialists(network, data, rarities, unshortened)]
+                    found = find_pseudo_labels(detector, networks, views, data.indices, data.tokens, min(1.0, quick))
                     evidence.update(found._asdict())
                     run.store.save(key, evidence)
                 completeness, pseudo = (

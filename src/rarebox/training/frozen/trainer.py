@@ -21,7 +21,7 @@ from rarebox.training.frozen.train_proposer import train_proposer
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
 from rarebox.training.roi.table import RoIFeatures
-from rarebox.training.roi.train_head import RoISampler, head_steps, train_head
+from rarebox.training.roi.train_head import RoISampler, head_steps, quick_stage_effort, train_head
 
 VIEWS = 450  # to which small data is augmented. The proposer's steps grow with the square root of any more.
 
@@ -69,8 +69,8 @@ class FrozenTrainer:
         proposer.requires_grad_(trains_all)
         if not trains_all:
             self.detector.add_retentive_head().requires_grad_(True)
-        teacher_effort = min(1.0, settings.effort) if trains_all and settings.infer_unmarked else None
-        return train_proposer(name, self.detector, proposer, views, schedule, settings.batch_size, teacher_effort)
+        effort = settings.effort if trains_all and settings.infer_unmarked else None
+        return train_proposer(name, self.detector, proposer, views, schedule, settings.batch_size, effort)
 
     def _rois(self, stage: Stage, dataset: Dataset) -> RoIFeatures:
         """Train the proposer if the stage does, and pool the RoIs of the stage's data."""
@@ -93,7 +93,8 @@ class FrozenTrainer:
         weights = boxes * torch.tensor([repeats.get(name, 1.0) for name in dataset.classes])
         sampler = RoISampler.of(rois.reliable(), weights, rois.completeness, infer=self.settings.infer_unmarked)
         criterion = HeadCriterion(self.detector.head, stage, counts, self.run.generator, self.detector.base_head)
-        train_head(stage.name, criterion, sampler, head_steps(len(weights), self.settings.effort), self.run)
+        steps = head_steps(len(weights), quick_stage_effort(self.settings.effort))
+        train_head(stage.name, criterion, sampler, steps, self.run)
         return criterion
 
     def extract_rois(self, dataset: Dataset) -> RoIFeatures:

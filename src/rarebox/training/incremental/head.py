@@ -18,7 +18,7 @@ from rarebox.training.roi.completeness import Completeness
 from rarebox.training.roi.criterion import ClassCounts, HeadCriterion
 from rarebox.training.roi.replay import BACKGROUND, for_replay
 from rarebox.training.roi.table import NOT_REJECTED, RoIFeatures, RoITable
-from rarebox.training.roi.train_head import SURELY_OBJECT, RoISampler, head_steps, train_head
+from rarebox.training.roi.train_head import SURELY_OBJECT, RoISampler, head_steps, quick_stage_effort, train_head
 
 STAGE = Stage("addition", margins="prior", resample=True)
 STUDENT = replace(STAGE, name="addition distillation", margins="learned", distil=True)
@@ -103,7 +103,7 @@ def fit_incremental_head(
         boxes = torch.cat([counts, counts.sum()[None]])
         for stage, length in ((STAGE, HEAD_EFFORT), (STUDENT, STUDENT_EFFORT)):
             criterion = HeadCriterion(head.to(run.device).head, stage, ClassCounts(boxes, boxes), run.generator)
-            train_head(stage.name, criterion, sampler, head_steps(classes, length * effort), run)
+            train_head(stage.name, criterion, sampler, head_steps(classes, length * quick_stage_effort(effort)), run)
     head.to(run.device)
 
 

@@ -20,11 +20,7 @@ from rarebox.training.roi.exemplars import Exemplar
 from rarebox.training.roi.replay import main_class
 
 MOSAICS_PER_CLASS, MAX_MOSAICS, MAX_EXTRA_VIEWS = 5, 60, 20
-STEPS, BATCH, LR = (
-    200,
-    2,
-    2e-3,
-)  # for two classes. The steps grow with the square root of their number.
+STEPS, BATCH, LR = 200, 2, 2e-3  # for two classes. The steps grow with the square root of their number.
 
 
 class _WithExemplars:
@@ -68,5 +64,5 @@ def finetune_novel_proposer(detector: ViTDetector, card: ModelCard, views: ViewD
         return views
     steps = max(1, round(STEPS * effort * min(4.0, math.sqrt(max(len(card.added), 2) / 2))))
     schedule = Schedule(steps, LR, min(5, steps // 4), max_grad_norm=2.0)
-    teacher_effort = min(1.0, effort) if card.settings["infer_unmarked"] else None
-    return train_proposer("finder", detector, network.requires_grad_(True), views, schedule, BATCH, teacher_effort)
+    self_training = effort if card.settings["infer_unmarked"] else None
+    return train_proposer("finder", detector, network.requires_grad_(True), views, schedule, BATCH, self_training)

@@ -25,6 +25,12 @@ OBJECT_LIKE, SURELY_OBJECT = 0.2, 0.5
 REJECTED_HARDNESS = 3.0  # a person's correction weighs as much as that many of the hardest background RoIs
 # The fraction of the steps before pseudo-labels take part. Any sooner, and a rare class can swallow its look-alike.
 LABELS_FIRST = 0.6
+FULL_LENGTH_FROM = 0.3  # an effort
+
+
+def quick_stage_effort(effort: float) -> float:
+    """Return the effort for a stage that takes only seconds. Shortening it saves little, and can lose a class."""
+    return max(effort, min(1.0, effort / FULL_LENGTH_FROM) ** 2)
 
 
 def head_steps(classes: int, effort: float) -> int:
