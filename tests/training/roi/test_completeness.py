@@ -48,7 +48,9 @@ def test_pseudo_labels_score_like_the_marked_objects_and_respect_statements():
     rows = torch.tensor(
         [row(0, 0.5, 0), row(0, 0.5, 0), row(0, 0.48, 1), row(0, 0.28, 1), row(0, 0.1, 1), row(1, 0.5, 1)]
     )
-    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED], [COMPLETE]]), torch.tensor([2]))
+    found = choose_pseudo_labels(
+        rows, torch.tensor([[PRESUMED], [COMPLETE]]), torch.tensor([False] * 2), torch.tensor([2])
+    )
     assert (found.view.tolist(), found.is_sure.tolist(), found.found_ratio.tolist()) == ([0, 0], [True, False], [0.5])
 
 
@@ -61,8 +63,15 @@ def test_boxes_that_the_heads_reject_are_pseudo_labels_if_many_are_as_near_the_p
         [0, 0, 0, 9, 9, 0, 0.01, 1, 0.2],
     )
     rows = torch.tensor([*marked, unlike, *[[0, 0, 0, 9, 9, 0, 0.01, 1, 0.55]] * alike])
-    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED]]), torch.tensor([3]))
+    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED]]), torch.tensor([False]), torch.tensor([3]))
     assert (found.is_sure.tolist(), found.found_ratio.tolist()) == ([True] * sure, [sure / 2])
+
+
+def test_the_marked_objects_in_mosaics_do_not_hide_that_most_of_a_class_is_unmarked():
+    marked, unmarked = [0, 0, 9, 9, 0, 0.9, 0, 0.5], [0, 0, 9, 9, 0, 0.01, 1, 0.55]
+    rows = torch.tensor([[0, *marked]] * 2 + [[0, *unmarked]] * 8 + [[1, *marked]] * 20)
+    found = choose_pseudo_labels(rows, torch.tensor([[PRESUMED]] * 2), torch.tensor([False, True]), torch.tensor([2]))
+    assert (found.is_sure.tolist(), found.found_ratio.tolist()) == ([True] * 8, [4])
 
 
 @pytest.mark.parametrize("images", [[1] * 4 + [2] * 4, [1] * 8])

@@ -113,10 +113,10 @@ def _candidates(
     return rows[batched_nms(rows[:, :4], rows[:, 5], rows[:, 4].long(), FAR_IOU)]
 
 
-def choose_pseudo_labels(rows: Tensor, marking: Tensor, box_counts: Tensor) -> PseudoLabels:
+def choose_pseudo_labels(rows: Tensor, marking: Tensor, is_mosaic: Tensor, box_counts: Tensor) -> PseudoLabels:
     """Judge unmarked detections by how they score beside the marked objects of their class.
 
-    A row is: view, xyxy, class, score, 1 if it is unmarked, and similarity. `marking` is (V, C).
+    A row is: view, xyxy, class, score, 1 if it is unmarked, and similarity. `marking` is (V, C), and `is_mosaic` (V,).
     """
     view, labels, is_unmarked, classes = rows[:, 0].long(), rows[:, 5].long(), rows[:, 7] > 0, marking.shape[1]
     is_presumed = marking[view, labels] == PRESUMED
@@ -134,7 +134,8 @@ def choose_pseudo_labels(rows: Tensor, marking: Tensor, box_counts: Tensor) -> P
         return unmarked / marked.clamp(min=1)
 
     score, similarity, typical = rows[:, 6] / of_marked(6, 0.5), rows[:, 8], of_marked(8, 0.5)
-    similar_ratio = ratio((similarity >= typical) & (typical > MIN_SIMILARITY))
+    # A mosaic is cut around marked objects, so it understates how many others there are.
+    similar_ratio = ratio((similarity >= typical) & (typical > MIN_SIMILARITY) & ~is_mosaic[view])
     similar_ratio = similar_ratio * (similar_ratio > MOSTLY_UNMARKED_RATIO * (1 + box_counts / DOUBLING_BOXES))
     similarity = similarity * ((similar_ratio[labels] > 0) & is_presumed)
     is_sure = (score > SURE) | (similarity > of_marked(8, SURE_QUANTILE).maximum(POSSIBLE_SIMILARITY * typical))
@@ -173,6 +174,7 @@ def find_pseudo_labels(
         similarities = prototype_similarities(pooled.cpu(), marked, objects, images, views.encoder.box_counts)
         found = _candidates(boxes, objectness, by_head, similarities, targets, rarities)
         rows.append(F.pad(found, (1, 0), value=index))
+    is_mosaic = torch.tensor([len(view.crops) > 1 for view in views.views])
     return choose_pseudo_labels(
-        distributed.gather(torch.cat(rows)), views.completeness.marking, views.encoder.box_counts
+        distributed.gather(torch.cat(rows)), views.completeness.marking, is_mosaic, views.encoder.box_counts
     )
