@@ -21,7 +21,7 @@ from rarebox.training.estimates import Estimate
 from rarebox.training.frozen.view_dataset import ViewDataset
 from rarebox.training.roi.table import OBJECT_IOU
 
-COMMON_THRESHOLD, RARE_THRESHOLD = 0.35, 0.45
+COMMON_THRESHOLD, RARE_THRESHOLD = 0.4, 0.45
 ONE_BOX_THRESHOLD = 0.21  # and in step with the square root of the boxes: a class of one or two scores its others low
 USUAL_SCORE = 0.62  # that a class can expect on unseen objects if its default threshold is to stay as it is
 # A class's own figures are shrunk towards these, by as much as that many boxes weigh.
