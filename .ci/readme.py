@@ -8,6 +8,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from rarebox import Project
 from rarebox.data.formats.write import write_labels
 from rarebox.data.loading.load import load_dataset
 from rarebox.data.synthetic import write_scenes, write_task
@@ -43,13 +44,16 @@ def main(work: Path) -> None:
     for name, (source, form) in (sources | {"new-class": (gears, "labelme")}).items():
         data = load_dataset(source)
         write_labels(data.samples, data.classes, form, work / name)
-    write_scenes(work / "all/photos.json", [["star", "gear"]] * 3, ["star"], 56)
+    photos = load_dataset(write_scenes(work / "all/photos.json", [["star", "gear"]] * 6, ["star"], 56)).samples
     (work / "all/photos").rename(work / "photos")
+    project = Project(work / "photos", work / "project")
+    for sample in photos[1:]:
+        project.set_boxes(sample.path.name, sample.boxes, sample.labels)
 
     readme = (CHECKOUT / "README.md").read_text(encoding="utf-8")
     environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "RAREBOX_CACHE": str(work / "cache")}
     # `rarebox label` serves until it is interrupted, so tests/labelling drives it instead.
-    for line in re.findall(r"^rarebox (?!label).*", readme, re.MULTILINE):
+    for line in ["rarebox demo", *re.findall(r"^rarebox (?!label).*", readme, re.MULTILINE)]:
         run("sh", "-c", line, cwd=work, env=environment)
     for program in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
         run(programs / "python", "-c", program, cwd=work, env=environment)

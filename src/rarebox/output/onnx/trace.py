@@ -9,8 +9,10 @@ from dataclasses import replace
 
 import onnx
 import torch
+from onnxscript import optimizer
 from torch import Tensor, nn
 
+from rarebox.collector import collector_paused
 from rarebox.data.transforms import ResizeSpec
 from rarebox.model.detector import Detector
 from rarebox.model.refiner import BoxRefiner
@@ -49,7 +51,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _export(module: nn.Module, inputs: dict[str, Tensor], shapes: tuple, outputs: list[str]) -> onnx.ModelProto:
-    with _quiet():
+    with _quiet(), collector_paused():
         program = torch.onnx.export(
             module.eval(),
             tuple(inputs.values()),
@@ -58,8 +60,11 @@ def _export(module: nn.Module, inputs: dict[str, Tensor], shapes: tuple, outputs
             output_names=outputs,
             opset_version=OPSET,
             verbose=False,
+            optimize=False,  # its rewrite rules take a quarter of the time, and runtimes have their own
         )
-    assert program is not None
+        assert program is not None
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     model = program.model_proto
     for part in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
         part.ClearField("metadata_props")  # stack traces, with the paths of this computer
