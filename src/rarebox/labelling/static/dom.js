@@ -82,8 +82,10 @@ export function update(element, inputs, build) {
  * @param {number} count
  * @param {string} noun
  */
-export const counted = (count, noun) =>
-  `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : /[sx]$/.test(noun) ? "es" : "s"}`;
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${plural(count, noun)}`;
+
+/** @type {(count: number, noun: string) => string} */
+export const plural = (count, noun) => noun + (count === 1 ? "" : /[sx]$/.test(noun) ? "es" : "s");
 
 /** @param {number} share From 0 to 1. */
 export const meter = (share) => h("span", { class: "meter", style: { "--share": `${100 * share}%` } });

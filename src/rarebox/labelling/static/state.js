@@ -43,10 +43,15 @@ export function changed(changes) {
 /** The server's state, for views, which are drawn only once there is one. */
 export const server = () => /** @type {ServerState} */ (app.server);
 
+const MIN_LUMA = 135; // a darker colour cannot be read on the dark page, and is mixed with white
+
 /** @param {string} name */
 export function colourOf(name) {
   const colour = app.server?.classes.find((own) => own.name === name)?.colour;
-  return colour ? `rgb(${colour.join(" ")})` : "#e8eaee";
+  if (!colour) return "#e8eaee";
+  const luma = 0.2126 * colour[0] + 0.7152 * colour[1] + 0.0722 * colour[2];
+  const white = Math.max(0, (MIN_LUMA - luma) / (255 - luma));
+  return `rgb(${colour.map((part) => Math.round(part + white * (255 - part))).join(" ")})`;
 }
 
 /** The class of the next box: the one chosen, or else the first. */

@@ -1,7 +1,7 @@
 /** Training the full model, and writing the labels in other formats. */
 
 import { call } from "./api.js";
-import { byId, counted, h, icon, meter, spinner, update } from "./dom.js";
+import { byId, counted, h, icon, meter, plural, spinner, update } from "./dom.js";
 import { app, changed, server, watch } from "./state.js";
 import { request } from "./sync.js";
 
@@ -25,8 +25,8 @@ function set(changes) {
 /** @param {string} text */
 const code = (text) => h("code", {}, text);
 
-/** @type {(count: number, text: string) => HTMLElement} */
-const fact = (count, text) => h("div", {}, h("b", {}, count.toLocaleString("en")), h("small", {}, text));
+/** @type {(count: number, noun: string) => HTMLElement} */
+const fact = (count, noun) => h("div", {}, h("b", {}, count.toLocaleString("en")), h("small", {}, plural(count, noun)));
 
 /** @param {TrainedModel} model */
 const modelElement = ({ name, folder, hasCounts }) => h("div", { class: "result" },
@@ -56,8 +56,8 @@ function trainCard() {
     h("p", {}, baseModel ? "Adds your labels to the model that you started with, and saves the result as a new one. "
       : "Learns from all your labels for longer than the proposals can. ",
     "It then counts the objects in every image. This takes minutes, and you can go on labelling."),
-    h("div", { class: "facts" }, fact(boxes, "boxes"), fact(classes.filter((own) => own.boxes).length, "classes"),
-      fact(complete, "complete images"), fact(labelled - complete, "other labelled images")),
+    h("div", { class: "facts" }, fact(boxes, "box"), fact(classes.filter((own) => own.boxes).length, "class"),
+      fact(complete, "complete image"), fact(labelled - complete, "other labelled image")),
     state === "running" && trainingProgress,
     state === "failed" && h("p", { class: "failure" }, icon("warning"), error),
     h("div", { class: "row" }, state === "running"
