@@ -36,6 +36,15 @@ def samples(scenes):
     return load_dataset(scenes.shots).samples
 
 
+def test_features_that_fit_in_a_devices_memory_stay_there_and_only_the_rest_get_files(features, samples):
+    expected, _ = features(samples, source=BackboneFeatures(features.backbone))
+    cache = DiskFeatureCache(features.backbone, CPU)
+    cache.free_gpu_bytes = 2 * expected[0].nbytes
+    assert features(samples[:2], source=cache)[1] == 2 and rarebox.cache().entries == 0
+    found, passes = features(samples, source=cache)
+    assert (passes, rarebox.cache().entries) == (3, 3) and torch.equal(found, expected)
+
+
 def test_features_are_computed_once_for_each_content_size_and_backbone(features, samples, tmp_path):
     first, passes = features(samples)
     again, more = features(samples)
