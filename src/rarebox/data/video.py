@@ -53,7 +53,7 @@ def _upright(frame: av.VideoFrame, pixel_aspect: Fraction) -> tuple[Image.Image,
     image: Image.Image = frame.to_image()
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return image, pixel_aspect
-    a, b, c, d = np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist()
+    a, b, c, d = np.sign(np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]]).tolist()
     if (turn := _TURNS.get((a, b, c, d))) is None:
         return image, pixel_aspect
     return image.transpose(turn), pixel_aspect if a else 1 / pixel_aspect
