@@ -56,7 +56,7 @@ def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("data", type=Path, metavar="DATA")
     arguments.add_argument("--images", type=Path, help="where the images are, if DATA does not say")
-    arguments.add_argument("--sizes", type=int, nargs="+", default=[5, 100], help="numbers of images")
+    arguments.add_argument("--sizes", type=int, nargs="+", default=[5, 50], help="numbers of images")
     options = arguments.parse_args()
     samples, rows = load_dataset(options.data, images=options.images).samples, []
     for size in options.sizes:
