@@ -95,7 +95,8 @@ class InteractiveLearner:
         self._trainer.pca.observe(view.key, features)
         if not self._trainer.round and not self._labelled:
             self._trainer.update_pca()  # now, so that the first box does not wait for it
-        return features[:, :, -1].float().mean(dim=(0, 1)).cpu().numpy()
+        # Copied, since a small tensor that is kept for each image fragments the heap by over a megabyte.
+        return features[:, :, -1].float().mean(dim=(0, 1)).cpu().numpy().copy()
 
     @default_torch_state()
     def set_labels(self, path: Path, annotation: Annotation | None) -> None:
