@@ -26,7 +26,7 @@ def test_a_wrong_class_a_missing_box_and_a_loose_box_are_found_in_the_training_d
     assert summary.findings[0].kind == "wrong-class" and Image.open(tmp_path / "s.png").width > 400
 
 
-def test_swaps_are_found_where_they_are_most_of_a_smaller_class():
+def test_swaps_are_found_where_they_are_half_of_a_smaller_class():
     true = (torch.arange(1050) >= 1000).long()
     embeddings = torch.randn(1050, 32, generator=torch.Generator().manual_seed(0))
     embeddings[:, 0] += 8 * true

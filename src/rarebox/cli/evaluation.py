@@ -170,7 +170,7 @@ def benchmark(
         preset: The detector. By default, fast. With paper, the protocol's published schedule applies.
         backbone: A timm model in place of the preset's.
         image_size: The long side of the images, in pixels.
-        effort: Multiplies the length of every training stage. By default, 1.
+        effort: Multiplies the length of the training. By default, 1.
         config: A TOML file of settings, which win over the published ones. An option here wins over the file.
         lvis_version: By default, the newest that is there.
         json: Print the table as JSON.

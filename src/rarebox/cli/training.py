@@ -77,7 +77,7 @@ def train(
         backbone: A timm name, or a folder with a timm model's config.json and model.safetensors.
         refiner: The timm ResNet, or its folder, from which the box refiner starts; or none.
         image_size: The long side at which images are seen. By default it follows from the box sizes.
-        effort: Multiplies the length of every stage. By default, 1.
+        effort: Multiplies the length of the training. By default, 1.
         seed: By default, 0.
         config: A TOML file of further settings.
         images: The folder of the images, if they are elsewhere.
